@@ -1,0 +1,88 @@
+"""Timing our code beside its peers. Each side has a process of its own, and the two take turns."""
+
+import multiprocessing
+import os
+import resource
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DATA = Path(os.environ.get("COGFORMERS_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+
+Job = Callable[[], Any]
+Side = Callable[[], Job]  # sets up, untimed, and returns the job to time
+
+
+@dataclass
+class Case:
+    name: str
+    amount: float  # of `unit` in one job
+    unit: str
+    ours: Side
+    peers: dict[str, Side]
+    warm_up: int = 1
+    rounds: int = 3
+
+
+def _serve(side: Side, connection: Connection) -> None:
+    import datasets
+    import transformers
+
+    os.dup2(2, 1)  # Trainer prints its logs
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    torch.manual_seed(0)
+    job = side()
+    while connection.recv():
+        start = time.perf_counter()
+        job()
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - start
+        resident = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        connection.send((seconds, torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else resident * 1024))
+
+
+class Worker:
+    def __init__(self, side: Side, warm_up: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self.process, self.peak = context.Process(target=_serve, args=(side, theirs)), 0
+        self.process.start()
+        theirs.close()
+        for _ in range(warm_up):
+            self.time()
+
+    def time(self) -> float:
+        self.connection.send(True)
+        seconds, self.peak = self.connection.recv()
+        return seconds
+
+    def stop(self) -> None:
+        self.connection.send(False)
+        self.process.join()
+
+
+def compare(case: Case) -> Iterator[str]:
+    """A row of a Markdown table for each peer: both speeds, the median of their ratios, and both peaks of memory."""
+    ours = Worker(case.ours, case.warm_up)
+    for name, side in case.peers.items():
+        peer = Worker(side, case.warm_up)
+        times = [(ours.time(), peer.time()) for _ in range(case.rounds)]
+        speeds = [case.amount / statistics.median(column) for column in zip(*times, strict=True)]
+        ratios = sorted(theirs / mine for mine, theirs in times)
+        shown = [f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}" for speed in speeds]
+        yield (
+            f"| {case.name} | {shown[0]} {case.unit}/s | {name} | {shown[1]} | {statistics.median(ratios):.2f} "
+            f"({ratios[0]:.2f}–{ratios[-1]:.2f}) | {ours.peak / 1e9:.1f} / {peer.peak / 1e9:.1f} |"
+        )
+        peer.stop()
+    ours.stop()

@@ -1,0 +1,145 @@
+"""WMGPT2 against the literal equations and stock GPT-2: attention, a training step, and generation."""
+
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from harness import DEVICE, Case, Job, Side
+from torch.nn import functional as F
+from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments, pipeline
+
+from cogformers import WMGPT2Config, WMGPT2ForCausalLM, modeling_wmgpt2
+from cogformers.hardware import keep_freed_memory
+from cogformers.noisy_attention import Memory, noisy_attention, reference_attention
+
+GPU = DEVICE.type == "cuda"
+GPT2 = "openai-community/gpt2"
+REPEATS = 50 if GPU else 2  # of attention in one job
+STEPS = 5 if GPU else 1
+
+
+def _attention(kind: str, batch: int, length: int, decay: float) -> Job:
+    """Forward and backward, with the noise drawn inside the timing."""
+    q, k, v, dz = (torch.randn(batch, length, 12, 64, device=DEVICE).bfloat16().transpose(1, 2) for _ in range(4))
+    inputs = [tensor.requires_grad_() for tensor in (q, k, v, torch.full([12], decay, device=DEVICE))]
+    if kind == "ours":
+        keep_freed_memory()
+
+    def job() -> None:
+        for _ in range(REPEATS):
+            if kind == "fused":
+                z = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+            else:
+                noise = torch.randn_like(q, dtype=q.dtype if GPU else torch.float32)
+                attend = noisy_attention if kind == "ours" else reference_attention
+                z = attend(q, k, v, noise, Memory(inputs[3], 1e4, 1e-4), 0.125)
+            torch.autograd.grad(z, inputs, dz, allow_unused=True)
+
+    return job
+
+
+def attention() -> Iterator[Case]:
+    shapes = [(64, 512, 1.313), (16, 2048, 1.313), (16, 2048, 0.01)] if GPU else [(2, 1024, 1.313), (1, 4096, 1.313)]
+    for batch, length, decay in shapes:
+        side = partial(partial, _attention, batch=batch, length=length, decay=decay)
+        peers: dict[str, Side] = {"noise-free `scaled_dot_product_attention`": side("fused")}
+        if length == 1024:
+            peers["literal equations"] = side("literal")
+        name = f"attention, {batch} × {length:,}, θ = {decay}"
+        yield Case(name, REPEATS * batch * length, "tokens", side("ours"), peers, warm_up=2, rounds=7)
+
+
+def _step(kind: str, batch: int, length: int, bf16: bool = True, compiled: bool = False, tuned: bool = False) -> Job:
+    """Forward, backward, clipping and fused AdamW at the paper's shape."""
+    ids = torch.randint(50257, (batch, length), device=DEVICE)
+    model: Any
+    if kind == "stock":
+        model = GPT2LMHeadModel(GPT2Config(n_positions=length, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)).to(DEVICE)
+    else:
+        model = WMGPT2ForCausalLM(WMGPT2Config(n_positions=length, bias=False)).to(DEVICE)
+        model.learn_decay()
+    if kind == "literal":
+        modeling_wmgpt2.noisy_attention = reference_attention
+    if tuned:
+        keep_freed_memory()
+    forward = torch.compile(model) if compiled else model
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+
+    def plain_backward() -> None:
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=bf16):
+            loss = forward(ids, labels=ids, use_cache=False).loss
+        (loss if kind == "stock" else loss + 0.01 * model.precision_cost()).backward()
+
+    backward: Job = plain_backward
+    if kind == "ours":
+        from cogformers.train import WMTrainer
+
+        trainer = WMTrainer(model, TrainingArguments(tempfile.gettempdir(), bf16=bf16, use_cpu=not GPU))
+        trainer.current_gradient_accumulation_steps = 1
+        backward = partial(trainer.training_step, trainer.accelerator.prepare(model), {"input_ids": ids, "labels": ids})
+
+    def job() -> None:
+        for _ in range(STEPS):
+            backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return job
+
+
+def _products(tokens: int, length: int) -> Job:
+    """As many operations as a step's matrix products, in the shape that runs fastest: the hardware's limit."""
+    operations = tokens * (6 * (12 * 12 * 768**2 + 50257 * 768) + 12 * 6 * length * 768)
+    keep_freed_memory()
+    x, weight = (torch.randn(rows, 768, device=DEVICE).bfloat16() for rows in (tokens, 3072))
+    count = round(STEPS * operations / (2 * tokens * 768 * 3072))
+    return lambda: sum((x @ weight.T).ndim for _ in range(count))
+
+
+def training_step() -> Iterator[Case]:
+    tokens = 16384 if GPU else 2048
+    for length in (512, 2048) if GPU else (512, 2048, 128):
+        side = partial(partial, _step, batch=tokens // length, length=length)
+        peers: dict[str, Side] = {"stock noise-free GPT-2": side("stock")}
+        peers["its matrix products alone"] = partial(_products, tokens, length)
+        if length == 2048 or (length == 512 and not GPU):
+            peers["literal equations, compiled"] = side("literal", compiled=True)
+        if length == 512 and not GPU:
+            peers["literal equations, compiled, with our allocator setting"] = side(
+                "literal", compiled=True, tuned=True
+            )
+            peers |= {"literal equations": side("literal"), "literal equations, fp32": side("literal", bf16=False)}
+        name = f"training step, {tokens // length} × {length:,}"
+        yield Case(name, STEPS * tokens, "tokens", side("ours"), peers, warm_up=2)
+
+
+def training_step_fp32() -> Iterator[Case]:
+    """The path of a processor without bf16 instructions."""
+    side = partial(partial, _step, batch=2, length=512, bf16=False)
+    yield Case(
+        "training step, 2 × 512, fp32", STEPS * 1024, "tokens", side("ours"), {"stock GPT-2, fp32": side("stock")}
+    )
+
+
+def _generate(ours: bool, batch: int, through_pipeline: bool) -> Job:
+    model = (WMGPT2ForCausalLM.from_gpt2(GPT2) if ours else GPT2LMHeadModel.from_pretrained(GPT2)).to(DEVICE)
+    options = {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False, "pad_token_id": 50256}
+    if through_pipeline:
+        return partial(
+            pipeline("text-generation", model, tokenizer=GPT2), ["The old man the boats and"] * batch, **options
+        )
+    ids = torch.randint(50000, (batch, 16), device=DEVICE)
+    return partial(model.generate, ids, attention_mask=torch.ones_like(ids), **options)
+
+
+def generation() -> Iterator[Case]:
+    for name, batch, piped in (
+        ("`generate`", 1, False),
+        ("`generate`", 32, False),
+        ("text-generation pipeline", 1, True),
+    ):
+        ours, peer = (partial(_generate, side, batch, piped) for side in (True, False))
+        yield Case(f"{name}, batch {batch}", 32 * batch, "tokens", ours, {"stock GPT-2": peer}, rounds=5)

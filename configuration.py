@@ -1,0 +1,227 @@
+"""The configurations of both models. This file travels with every checkpoint."""
+
+import math
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any, ClassVar
+
+from transformers import PreTrainedConfig
+from transformers.activations import ACT2CLS
+
+FORMAT_VERSION = 1
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+class CogformersConfig(PreTrainedConfig):
+    """Checks its values, and names every class of its model in `auto_map`, whichever head is saved."""
+
+    _auto_class = "AutoConfig"
+    auto_classes: ClassVar[dict[str, str]] = {}
+
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self._refuse_misspellings(kwargs)
+        super().__post_init__(**kwargs)
+        self.auto_map = dict(self.auto_classes)
+        self.check()
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """As in transformers, which applies the overrides unchecked."""
+        cls._refuse_misspellings(kwargs)
+        result = super().from_dict(config_dict, **kwargs)
+        (result[0] if isinstance(result, tuple) else result).check()
+        return result
+
+    def check(self) -> None:
+        """Raise a ValueError that names the first invalid field."""
+        self._require_counts("format_version")
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(f"This checkpoint has format version {self.format_version}: upgrade cogformers.")
+
+    @classmethod
+    def _refuse_misspellings(cls, names: Iterable[str]) -> None:
+        # Other tools store keys of their own in a config, so only a near miss of one of ours is an error.
+        for name in names:
+            known = hasattr(cls, name) or name in cls.attribute_map or name.endswith("_token_id")
+            if not known and (meant := get_close_matches(name, cls.__annotations__, n=1, cutoff=0.85)):
+                raise ValueError(f"{cls.__name__} has no field {name!r}. Did you mean {meant[0]!r}?")
+
+    def _require(self, name: str, valid: bool, expected: str) -> None:
+        if not valid:
+            raise ValueError(f"{type(self).__name__}: {name} must be {expected}, not {getattr(self, name)!r}.")
+
+    def _require_counts(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            self._require(name, type(value) is int and value >= 1, "a whole number of at least 1")
+
+    def _require_positive(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            self._require(name, _is_number(value) and value > 0, "a number above 0")
+
+    def _require_fractions(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            self._require(name, _is_number(value) and 0 <= value < 1, "at least 0 and below 1")
+
+    def _require_choices(self, **choices: Iterable[object]) -> None:
+        for name, allowed in choices.items():
+            self._require(name, getattr(self, name) in list(allowed), f"one of {', '.join(map(repr, allowed))}")
+
+
+class WMGPT2Config(CogformersConfig):
+    """GPT-2's fields, plus those of the noisy memory, whose precision at distance n is τ0 · exp(−θ n).
+
+    Args:
+        precision_penalty: λ, the weight of the precision cost in `WMTrainer`'s loss.
+        base_precision: τ0, the precision of the current token.
+        precision_floor: added to τ, so that the variance of a forgotten token stays finite.
+        initial_decay: the θ that every head starts from.
+        memory_noise: False gives plain GPT-2 attention.
+        training_context: the block length of training, over which the cost is averaged and texts are scored.
+            None means `n_positions`.
+        bias: whether linear layers and layer norms have biases.
+        attn_pdrop: always 0. The noise takes the place of attention dropout.
+    """
+
+    model_type = "wmgpt2"
+    keys_to_ignore_at_inference = ["past_key_values", "cache", "token_losses", "precision_cost"]
+    attribute_map = {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
+    auto_classes: ClassVar[dict[str, str]] = {
+        "AutoConfig": "configuration.WMGPT2Config",
+        "AutoModel": "modeling_wmgpt2.WMGPT2Model",
+        "AutoModelForCausalLM": "modeling_wmgpt2.WMGPT2ForCausalLM",
+    }
+
+    vocab_size: int = 50257
+    n_positions: int = 1024
+    n_embd: int = 768
+    n_layer: int = 12
+    n_head: int = 12
+    n_inner: int | None = None
+    activation_function: str = "gelu_new"
+    resid_pdrop: float = 0.0
+    embd_pdrop: float = 0.0
+    attn_pdrop: float = 0.0
+    layer_norm_epsilon: float = 1e-5
+    initializer_range: float = 0.02
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    bias: bool = True
+    use_cache: bool = True
+    tie_word_embeddings: bool = True
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+    pad_token_id: int | None = None
+
+    precision_penalty: float = 0.01
+    base_precision: float = 10_000.0
+    precision_floor: float = 1e-4
+    initial_decay: float = math.log1p(math.e)  # softplus(1)
+    memory_noise: bool = True
+    training_context: int | None = None
+
+    @property
+    def context(self) -> int:
+        """`training_context`, with its default filled in."""
+        return self.training_context or self.n_positions
+
+    def check(self) -> None:
+        super().check()
+        self._require_counts("vocab_size", "n_positions", "n_embd", "n_layer", "n_head")
+        self._require_counts(*(name for name in ("n_inner", "training_context") if getattr(self, name) is not None))
+        self._require_positive("base_precision", "precision_floor", "initial_decay", "layer_norm_epsilon")
+        self._require_fractions("resid_pdrop", "embd_pdrop")
+        self._require_choices(activation_function=ACT2CLS, memory_noise=(True, False), bias=(True, False))
+        self._require("attn_pdrop", self.attn_pdrop == 0, "0, since noisy attention has no dropout")
+        self._require("n_embd", self.n_embd % self.n_head == 0, f"a multiple of n_head ({self.n_head})")
+        self._require("training_context", 2 <= self.context <= self.n_positions, f"from 2 to {self.n_positions}")
+        penalty = self.precision_penalty
+        self._require("precision_penalty", _is_number(penalty) and penalty >= 0, "a number of at least 0")
+
+
+class TCAConfig(CogformersConfig):
+    """BERT's fields, plus the switches of token-context attention and the gate. The default is TCA-RMS-CLT.
+
+    Args:
+        attention_type: "tca" projects Q and V from the token branch and K from the context branch; "self" is BERT.
+        branch_form: "gated" (our reconstruction of the paper's) or "wave" (Wave Network's ungated pair).
+        branch_norm: "rms", "layer" or "none". Neither norm has a gain or a bias.
+        branch_norm_scope: the projections whose input is normalised: "qkv", "qk" or "v".
+        gate: "clt" scales each token's attention output by its budget; "fixed" by one calibrated constant a layer.
+        load_weights: the weights of attention entropy, uncertainty and IDF in the load. They sum to 1.
+        min_budget: the budget at zero load.
+        detach_load: whether gradients stop at the load.
+        text_pairs: whether it was trained on pairs of texts, if known. `predict` then asks for the same.
+    """
+
+    model_type = "tca"
+    keys_to_ignore_at_inference = ["budgets", "signals", "diagnostics"]
+    auto_classes: ClassVar[dict[str, str]] = {
+        "AutoConfig": "configuration.TCAConfig",
+        "AutoModel": "modeling_tca.TCAModel",
+        "AutoModelForSequenceClassification": "modeling_tca.TCAForSequenceClassification",
+    }
+
+    vocab_size: int = 30522
+    hidden_size: int = 256
+    num_hidden_layers: int = 2
+    num_attention_heads: int = 4
+    intermediate_size: int = 1024
+    hidden_act: str = "gelu"
+    hidden_dropout_prob: float = 0.1
+    attention_probs_dropout_prob: float = 0.1
+    classifier_dropout: float | None = None
+    max_position_embeddings: int = 512
+    type_vocab_size: int = 2
+    initializer_range: float = 0.02
+    layer_norm_eps: float = 1e-12
+    pad_token_id: int | None = 0
+
+    attention_type: str = "tca"
+    branch_form: str = "gated"
+    branch_norm: str = "rms"
+    branch_norm_scope: str = "qkv"
+    branch_norm_eps: float = 1e-6
+    gate: str = "clt"
+    load_weights: tuple[float, ...] | list[float] = (0.4, 0.4, 0.2)
+    min_budget: float = 0.3
+    detach_load: bool = False
+    text_pairs: bool | None = None
+
+    @property
+    def is_bert_attention(self) -> bool:
+        """Whether Q, K and V are projected from a layer's input as it is, which pretrained layers rely on."""
+        return self.attention_type == "self" and self.branch_norm == "none"
+
+    def check(self) -> None:
+        super().check()
+        self._require_counts("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_labels")
+        self._require_counts("intermediate_size", "max_position_embeddings", "type_vocab_size")
+        self._require_positive("layer_norm_eps", "branch_norm_eps")
+        self._require_fractions("hidden_dropout_prob", "attention_probs_dropout_prob", "min_budget")
+        self._require_choices(
+            hidden_act=ACT2CLS,
+            attention_type=("tca", "self"),
+            branch_form=("gated", "wave"),
+            branch_norm=("rms", "layer", "none"),
+            branch_norm_scope=("qkv", "qk", "v"),
+            gate=("clt", "fixed", "none"),
+            detach_load=(True, False),
+        )
+        heads, weights = self.num_attention_heads, self.load_weights
+        self._require("hidden_size", self.hidden_size % heads == 0, f"a multiple of num_attention_heads ({heads})")
+        three = isinstance(weights, list | tuple) and len(weights) == 3 and all(map(_is_number, weights))
+        valid = three and min(weights) >= 0 and math.isclose(sum(weights), 1, abs_tol=1e-6)
+        self._require("load_weights", valid, "three numbers, none negative, that sum to 1")

@@ -1,0 +1,74 @@
+"""Declaring the options of a command once, for Python, the command line and study files alike."""
+
+import codecs
+import re
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+from msgspec import Meta
+
+from .errors import InputError
+
+Count = Annotated[int, Meta(ge=1)]
+Whole = Annotated[int, Meta(ge=0)]
+Seed = Annotated[int, Meta(ge=0, lt=2**32)]
+Positive = Annotated[float, Meta(gt=0, le=1e12)]
+NotNegative = Annotated[float, Meta(ge=0, le=1e12)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
+
+
+def doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+def suggestion(name: str, known: Any) -> str:
+    close = get_close_matches(name, [str(option) for option in known], n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+class Options(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """Each field is a keyword of a Python function and, with dashes, an option of its command."""
+
+    @classmethod
+    def parse(cls, values: dict[str, Any]) -> Self:
+        """Check values as a user gave them. None means the default, and a lone value is a list of one."""
+        fields = {field.name: field for field in msgspec.structs.fields(cls)}
+        given = {str(name).replace("-", "_"): _plain(value) for name, value in values.items() if value is not None}
+        for name, value in given.items():
+            if name not in fields:
+                raise InputError(f"There is no option {name!r}.{suggestion(name, fields)}")
+            if fields[name].default_factory is list and not isinstance(value, list | tuple):
+                given[name] = [value]
+        try:
+            return msgspec.convert(given, cls, strict=False)
+        except msgspec.ValidationError as error:
+            problem, _, place = str(error).partition(" - at `$.")
+            name = re.split(r"\W", place)[0]
+            raise InputError(f"{name} cannot be {given[name]!r}. {problem}." if name else problem) from error
+
+    def to_dict(self) -> dict[str, Any]:
+        return msgspec.structs.asdict(self)
+
+
+def _plain(value: Any) -> Any:
+    """Paths as strings, and NumPy's numbers as Python's."""
+    return str(value) if isinstance(value, Path) else value.tolist() if hasattr(value, "tolist") else value
+
+
+class InputOptions(Options, kw_only=True, frozen=True):
+    """The options of every command that reads files and loads models."""
+
+    encoding: Annotated[str | None, doc("Encoding of text files, if not UTF-8.")] = None
+    quoting: Annotated[
+        Literal["csv", "none"] | None, doc("Whether quotation marks enclose a table's cells, where that is ambiguous.")
+    ] = None
+    sheet: Annotated[str | None, doc("Sheet of an xlsx file, if several hold a table.")] = None
+    trust_remote_code: Annotated[bool, doc("Run code that comes with a model or tokenizer.")] = False
+
+    def __post_init__(self) -> None:
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError as error:
+            raise InputError(f"There is no encoding {self.encoding!r}.") from error

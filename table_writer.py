@@ -1,0 +1,99 @@
+"""The one writer of tables. The suffix of the file picks the format, and standard output gets TSV."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from .errors import InputError
+from .files import atomic, suffix, text_output
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?")
+_SHEET_ROWS, _SHEET_CELL = 1_048_576, 32_767
+
+
+def with_columns(table: pd.DataFrame, new: dict[str, Any]) -> pd.DataFrame:
+    """Add columns under their own names. A column of the input that has such a name becomes `input_<name>`."""
+    for name in (name for name in new if name in table):
+        free = f"input_{name}"
+        while free in table:
+            free = f"input_{free}"
+        table = table.rename(columns={name: free})
+    return table.assign(**new)
+
+
+def write_table(chunks: pd.DataFrame | Iterable[pd.DataFrame], output: str | Path | None = None) -> None:
+    """Write a table, or its chunks as they come. A file appears only once it is whole."""
+    path = None if output is None else Path(output)
+    frames = iter([chunks] if isinstance(chunks, pd.DataFrame) else chunks)
+    writers = {".parquet": _write_parquet, ".xlsx": _write_workbook}
+    kind = ".tsv" if path is None else suffix(path)
+    if path is not None and kind in writers:
+        with atomic(path) as scratch:
+            writers[kind](frames, scratch)
+        return
+    with text_output(path, "utf-8-sig" if kind == ".csv" else "utf-8") as file:  # spreadsheets need the mark
+        for index, frame in enumerate(frames):
+            if kind in (".jsonl", ".ndjson", ".json"):
+                records = (dict(zip(frame.columns, row, strict=True)) for row in _values(frame))
+                file.writelines(json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
+            elif kind == ".csv":
+                frame.map(_defuse).rename(columns=_defuse).to_csv(file, index=False, header=not index)
+            else:
+                frame.to_csv(file, sep="\t", index=False, header=not index, lineterminator="\n")
+
+
+def _defuse(cell: Any) -> Any:
+    """Keep a spreadsheet from running text as a formula."""
+    is_formula = isinstance(cell, str) and len(cell) > 1 and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def _values(frame: pd.DataFrame) -> list[list[Any]]:
+    return frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
+
+
+def _write_parquet(frames: Iterator[pd.DataFrame], path: Path) -> None:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    tables = (pa.Table.from_pandas(frame, preserve_index=False) for frame in frames)
+    try:
+        first = next(tables)
+        schema = pa.schema((f.name, pa.string() if pa.types.is_null(f.type) else f.type) for f in first.schema)
+        with parquet.ParquetWriter(path, schema) as writer:
+            for table in chain([first], tables):
+                writer.write_table(table.cast(schema))
+    except pa.ArrowException as error:
+        raise InputError(f"Parquet needs one type in each column ({error}). Write TSV or JSON Lines.") from error
+
+
+def _write_workbook(frames: Iterator[pd.DataFrame], path: Path) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet()
+
+    def cell(value: Any) -> Any:
+        if not isinstance(value, str | list | dict):
+            return value
+        if len(str(value)) > _SHEET_CELL or ILLEGAL_CHARACTERS_RE.search(str(value)):
+            raise InputError(f"The cell {str(value)[:40]!r} is too long for xlsx or has control characters. Write TSV.")
+        text = WriteOnlyCell(sheet, str(value))
+        text.data_type = "s"  # not a formula
+        return text
+
+    first = next(frames)
+    rows = chain([list(first.columns)], chain.from_iterable(map(_values, chain([first], frames))))
+    for index, row in enumerate(rows):
+        if index == _SHEET_ROWS:
+            raise InputError(f"An xlsx sheet holds {_SHEET_ROWS:,} rows at most. Write TSV or Parquet.")
+        sheet.append([cell(value) for value in row])
+    book.save(path)

@@ -1,0 +1,71 @@
+"""Small models, made-up data and other things that several test files use."""
+
+import random
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pandas as pd
+import torch
+
+from cogformers import TCAConfig, TCAForSequenceClassification, WMGPT2Config, WMGPT2ForCausalLM
+
+TESTS = Path(__file__).parent
+GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
+FP32 = {"bf16": False}
+LM_OPTIONS = {
+    "preset": "tiny",
+    "config": {"n_embd": 32, "n_head": 2},
+    "context": 32,
+    "vocab_size": 400,
+    "batch_size": 8,
+    "max_steps": 6,
+}
+CLASSIFIER_OPTIONS = {"config": {"hidden_size": 32, "intermediate_size": 64}, "max_length": 32, "max_steps": 6}
+
+
+def tiny_lm(**fields):
+    shape = {"vocab_size": 50, "n_positions": 40, "n_embd": 16, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}
+    return WMGPT2ForCausalLM(WMGPT2Config(**shape | fields)).eval()
+
+
+def tiny_classifier(fitted=True, **fields):
+    shape = {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24, "num_labels": 3}
+    shape |= {"max_position_embeddings": 24, "initializer_range": 0.2}
+    shape |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    model = TCAForSequenceClassification(TCAConfig(**shape | fields)).eval()
+    if fitted:
+        model.fit_idf([range(1, 3 + row) for row in range(45)])
+        model.calibrate([0.5, 0.8])
+    return model
+
+
+def prose(characters=30_000):
+    return " ".join(" ".join(topics[name] for name in sorted(topics)).split())[:characters]
+
+
+def reviews(count, seed=0):
+    """Made-up reviews, whose label one word gives away."""
+    rng = random.Random(seed)
+    words = {"good": ["great", "lovely", "superb"], "bad": ["awful", "dreary", "poor"]}
+    filler = ["the", "film", "plot", "was", "really", "cast", "and", "a", "café", "story"]
+    rows = []
+    for index in range(count):
+        label = ("good", "bad")[index % 2]
+        text = [rng.choice(words[label]), *rng.choices(filler, k=rng.randint(2, 9))]
+        rows.append({"text": " ".join(rng.sample(text, len(text))), "label": label})
+    return pd.DataFrame(rows)
+
+
+def python(*arguments, check=True, **options):
+    result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert result.returncode == 0 or not check, result.stderr[-3000:]
+    return result
+
+
+def assert_same_weights(first, second):
+    from safetensors.torch import load_file
+
+    weights = (load_file(Path(folder) / "model.safetensors") for folder in (first, second))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)

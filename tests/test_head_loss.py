@@ -1,0 +1,27 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+from cogformers.head_loss import head_loss
+
+
+@given(tokens=st.sampled_from([1, 5, 600]), words=st.sampled_from([2, 1024, 1025, 2500]), ignored=st.floats(0, 1))
+def test_loss_and_gradients_equal_cross_entropy(tokens, words, ignored):
+    hidden, weight = (torch.randn(size, 6, dtype=torch.float64, requires_grad=True) for size in (tokens, words))
+    targets = torch.randint(words, (tokens,)).masked_fill(torch.rand(tokens) < ignored, -100)
+    total, each = head_loss(hidden, weight, targets)
+    expected = F.cross_entropy(hidden @ weight.T, targets, reduction="none")
+    assert_close(each, expected)
+    assert_close(
+        torch.autograd.grad(3 * total, [hidden, weight]), torch.autograd.grad(3 * expected.sum(), [hidden, weight])
+    )
+
+
+def test_logits_near_minus_100_survive_bf16():
+    hidden, targets = torch.randn(200, 64) + 1, torch.randint(3000, (200,))
+    weight = torch.randn(3000, 64) * 0.1 - 1.5
+    with torch.autocast("cpu", torch.bfloat16):
+        _, each = head_loss(hidden, weight, targets)
+    assert_close(each, F.cross_entropy(hidden @ weight.T, targets, reduction="none"), atol=0.03, rtol=0)

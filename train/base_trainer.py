@@ -1,0 +1,123 @@
+"""What both trainers add to `transformers.Trainer`: seeding, guards against divergence, and careful pushes."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import HubStrategy
+
+from ..errors import InputError
+from ..hardware import keep_freed_memory
+from ..messages import log
+from . import hub
+from .card import CARD, model_card, training_record
+
+
+def _seed(args: Any, step: int, device: torch.device) -> None:
+    seed = int(np.random.SeedSequence([args.seed, args.process_index, step]).generate_state(1)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+class SeedEachStep(TrainerCallback):
+    """Each process gets noise and dropout of its own, and a resumed run gets what an undisturbed one would."""
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        _seed(args, state.global_step + 1, args.device)
+
+
+class CogformersTrainer(Trainer):
+    model_type: str
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # By model_type, since a model from remote code is no instance of this package's classes.
+        if getattr(self.model.config, "model_type", None) != self.model_type:
+            raise InputError(f"{type(self).__name__} trains {self.model_type} models, not {type(self.model).__name__}.")
+        self.args.logging_nan_inf_filter = False  # it would hide a non-finite loss, and it stalls a GPU every step
+        self.add_callback(SeedEachStep)
+        self._row_totals: Tensor | None = None  # left by compute_loss: figures for each row of its batch
+        self._evaluated: list[Tensor] = []
+        self._loss_only = False
+        if self.args.device.type == "cpu":
+            keep_freed_memory()
+
+    def create_model_card(self, model_name: str | None = None, **kwargs: Any) -> None:
+        if self.is_world_process_zero():
+            folder = Path(self.args.output_dir)
+            card = model_card(self.model.config.to_dict(), training_record(self), self.hub_model_id or model_name)
+            (folder / CARD).write_text(card, encoding="utf-8")
+
+    def init_hf_repo(self, token: str | None = None, **kwargs: Any) -> None:
+        if self.is_world_process_zero():
+            name = self.args.hub_model_id or Path(self.args.output_dir).absolute().name
+            private = kwargs.get("private") if kwargs.get("private") is not None else self.args.hub_private_repo
+            self.hub_model_id = hub.create_repository(name, private is False, token or self.args.hub_token)
+            self.push_in_progress = None
+
+    def push_to_hub(
+        self, commit_message: str = "End of training", blocking: bool = True, token: str | None = None, **kwargs: Any
+    ) -> str | None:
+        """Save, then upload the model, its code, its tokenizer and a card, and nothing else in the folder."""
+        if self.hub_model_id is None:
+            self.init_hf_repo(token, **kwargs)
+        self.save_model(_internal_call=True)
+        return self._upload(self.args.output_dir, commit_message, token, kwargs.get("revision"))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.args.hub_strategy != HubStrategy.END:
+            try:
+                self._upload(checkpoint_folder, f"Training in progress, step {self.state.global_step}")
+            except InputError as error:
+                log.warning("%s Training goes on.", error)
+
+    def _upload(self, folder: str, message: str, token: str | None = None, revision: str | None = None) -> str | None:
+        if not self.is_world_process_zero():
+            return None
+        token, revision = token or self.args.hub_token, revision or self.args.hub_revision
+        return hub.upload(Path(folder), self.hub_model_id, training_record(self), message, token, revision)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if not all(np.isfinite(logs[name]) for name in ("loss", "train_loss") if name in logs):
+            raise self._diverged("The loss is")
+        super().log(logs, start_time)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        norm = torch.nn.utils.get_total_norm([weight.detach() for weight in self.model.parameters()], torch.inf)
+        if not self.accelerator.is_fsdp2 and not norm.isfinite():
+            raise self._diverged("The weights are")
+        super().save_model(output_dir, _internal_call)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # trainer_state.json comes next, and marks the checkpoint as whole
+
+    def _diverged(self, subject: str) -> InputError:
+        return InputError(f"{subject} not finite by step {self.state.global_step}. Lower the learning rate.")
+
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
+        self._row_totals, self._loss_only = None, prediction_loss_only
+        result = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        if self._row_totals is not None:  # by row, so that rows repeated to fill a process's last batch are left out
+            self._evaluated.append(self.accelerator.gather_for_metrics(self._row_totals))
+        self._loss_only = False
+        return result
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        """As Trainer's, with the same noise each time, so that two evaluations differ only by the weights."""
+        self._evaluated, device = [], self.args.device
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            _seed(self.args, 0, device)
+            output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        if self._evaluated:
+            metrics = self._summarise(torch.cat(self._evaluated))
+            output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
+        return output
+
+    def _summarise(self, rows: Tensor) -> dict[str, float]:
+        """Metrics from the `_row_totals` of every evaluated row."""
+        raise NotImplementedError

@@ -1,0 +1,59 @@
+"""Model cards. They hold settings and metrics, and no text or path from the training machine."""
+
+import re
+from typing import Any
+
+import jinja2
+from huggingface_hub import ModelCardData
+
+from ..configuration import TCAConfig, WMGPT2Config
+
+CARD = "README.md"
+MARK = "<!-- Written by cogformers. Remove this line to keep your edits when you push. -->"
+RECORD = "training_record.json"
+_ARGUMENTS = ("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "seed", "bf16", "fp16")
+
+
+def training_record(trainer: Any) -> dict[str, Any]:
+    """The settings and the latest metrics of a trainer, for a card."""
+    args, values = trainer.args, trainer.args.to_dict()
+    settings = {name: values[name] for name in _ARGUMENTS}
+    settings["batch_size"] = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    settings["steps"] = trainer.state.global_step
+    latest = next((entry for entry in reversed(trainer.state.log_history) if "eval_loss" in entry), {})
+    return {"settings": settings, "metrics": latest}
+
+
+def _markdown(value: Any) -> str:
+    """A value as literal text in a Markdown table."""
+    text = f"{value:.5g}" if isinstance(value, float) else " ".join(str(value).split())
+    return re.sub(r"[\\`*\[\]<>|&~$!#:@]|(?<!\w)_|_(?!\w)", lambda match: f"&#{ord(match[0])};", text)
+
+
+def model_card(config: dict[str, Any], record: dict[str, Any], repository: str | None) -> str:
+    is_lm = config["model_type"] == WMGPT2Config.model_type
+    fields = (WMGPT2Config if is_lm else TCAConfig).__annotations__
+    task = "text-generation" if is_lm else "text-classification"
+    header = ModelCardData(
+        library_name="transformers",
+        pipeline_tag=task,
+        base_model=record.get("base_model"),
+        tags=["cogformers", config["model_type"], "custom_code"],
+    )
+    timing = re.compile(r"runtime|per_second|preparation_time")
+    metrics = record.get("metrics", {})
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), trim_blocks=True)
+    environment.filters["text"] = _markdown
+    return environment.get_template("card.md.jinja").render(
+        header=header.to_yaml(),
+        mark=MARK,
+        is_lm=is_lm,
+        task=task,
+        repository=repository if repository and re.fullmatch(r"[\w./-]+", repository) else "OWNER/NAME",
+        labels=[] if is_lm else list(config.get("id2label", {}).values()),
+        tables={
+            "Metrics": {k: v for k, v in metrics.items() if k.startswith(("eval_", "test_")) and not timing.search(k)},
+            "Training": record.get("settings", {}),
+            "Model": {name: config[name] for name in fields if config.get(name) is not None},
+        },
+    )

@@ -1,0 +1,130 @@
+"""Training the classifier from a labelled table."""
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from transformers import AutoModelForSequenceClassification, set_seed
+
+from ..analysis.classification import classify, mean_budgets
+from ..analysis.inference import inference_twin
+from ..configuration import TCAConfig
+from ..errors import InputError
+from ..loading import load_config, load_model
+from ..messages import log
+from ..modeling_tca import TCAForSequenceClassification
+from .labelled import LabelledData, Source
+from .run import check_names, on_main_process, run, training_arguments
+from .run_folder import RunFolder
+from .settings import ADAPTIVE_TWINS, CLASSIFIER_SHAPE, CONDITIONS, RECIPES, ClassifierOptions
+from .tca_trainer import TCATrainer
+
+_SWITCHES = ("attention_type", "branch_norm", "branch_norm_scope", "gate", "load_weights", "detach_load")
+
+
+def train_classifier(
+    data: Source, output: str | Path, validation: Source | None = None, test: Source | None = None, **options: Any
+) -> dict[str, float]:
+    """Train the classifier on a table, a folder of splits or a Hub data set, save it, and return its metrics.
+
+    The keywords are the fields of `ClassifierOptions`. The same call resumes an interrupted run.
+    """
+    settings = check(ClassifierOptions.parse(options))
+    return fit(LabelledData(data, validation, test, settings), output, settings)
+
+
+def check(options: ClassifierOptions) -> ClassifierOptions:
+    """Refuse settings that cannot work, before any data is read."""
+    check_names(options, TCAConfig)
+    if options.from_model is None:
+        TCAConfig(**CLASSIFIER_SHAPE | _switches(options))
+    elif options.tokenizer or options.vocab_size:
+        raise InputError("--from decides the tokenizer. Leave out --tokenizer and --vocab-size.")
+    elif (kind := load_config(options.from_model, options.trust_remote_code).model_type) not in ("bert", "tca"):
+        raise InputError(f"--from takes a BERT or a cogformers classifier, and {options.from_model} is a {kind}.")
+    return options
+
+
+def _switches(options: ClassifierOptions) -> dict[str, Any]:
+    if options.condition is None:
+        return options.config
+    return {name: getattr(TCAConfig, name) for name in _SWITCHES} | CONDITIONS[options.condition] | options.config
+
+
+def fit(
+    data: LabelledData, output: str | Path, options: ClassifierOptions, budgets: list[float] | None = None
+) -> dict[str, float]:
+    """One run. A fixed gate takes `budgets`, or else trains its adaptive twin first."""
+    make_trainer = partial(_make_trainer, data, options, budgets)
+    return run(
+        output, options, data.identity, make_trainer, lambda _, saved: on_main_process(partial(_measure, data, saved))
+    )
+
+
+def _measure(data: LabelledData, saved: Path) -> dict[str, float]:
+    """The metrics of the saved model in fp32, which are what `predict` gives whatever precision trained it."""
+    from ..analysis.metrics import classification_metrics
+
+    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    model = inference_twin(load_model(AutoModelForSequenceClassification, saved).to(device))
+    results: dict[str, float] = dict(data.counts)
+    for split, prefix in (("validation", "eval"), ("test", "test")):
+        if split in data.splits:
+            scores, diagnostics = classify(model, data.tokenized[1][split], diagnose=True)
+            metrics = classification_metrics(scores, data.targets[split]) | diagnostics
+            results |= {f"{prefix}_{name}": value for name, value in metrics.items()}
+    return results
+
+
+def _make_trainer(
+    data: LabelledData, options: ClassifierOptions, budgets: list[float] | None, folder: RunFolder
+) -> TCATrainer:
+    if budgets is None and options.condition in ADAPTIVE_TWINS:
+        log.info("Training the adaptive twin, whose mean budgets the fixed gate takes.")
+        twin = msgspec.structs.replace(options, condition=ADAPTIVE_TWINS[options.condition], push_to_hub=None)
+        budgets = mean_budgets(fit(data, folder.path / "adaptive-twin", twin), "eval_")
+    tokenizer, examples = data.tokenized
+    set_seed(options.seed)
+    model, start = _make_model(data, options)
+    if budgets is not None:
+        model.calibrate(budgets)
+
+    recipe, train = RECIPES[start], examples["train"]
+    batch_size = options.batch_size or recipe["batch_size"]
+    epochs = max(recipe["epochs"], min(math.ceil(recipe["least_steps"] / math.ceil(len(train) / batch_size)), 30))
+    filled = {"learning_rate": options.learning_rate or recipe["learning_rate"], "epochs": options.epochs or epochs}
+    options = msgspec.structs.replace(options, batch_size=batch_size, **filled)
+    defaults = {"metric_for_best_model": "accuracy", "per_device_eval_batch_size": 64, "weight_decay": 0.01}
+    args = training_arguments(folder, options, len(train), 64, 6, defaults)
+    log.info("Training on %s rows with %d labels.", f"{len(train):,}", len(data.names))
+    validation = sorted(examples["validation"], key=lambda example: len(example["input_ids"]))
+    dropout = recipe["token_dropout"] if options.token_dropout is None else options.token_dropout
+    return TCATrainer(model, args, None, train, validation, tokenizer, token_dropout=dropout)
+
+
+def _make_model(data: LabelledData, options: ClassifierOptions) -> tuple[Any, str]:
+    """The model, and what it starts from: `scratch`, `embeddings` or `whole`."""
+    tokenizer, source = data.tokenized[0], options.from_model
+    fields = _switches(options) | {
+        "id2label": dict(enumerate(data.names)),
+        "label2id": {name: index for index, name in enumerate(data.names)},
+        "problem_type": "multi_label_classification" if data.multi_label else "single_label_classification",
+        "text_pairs": "pair" in data.splits["train"],
+    }
+    if source is None:
+        sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": tokenizer.model_max_length}
+        config = TCAConfig(**CLASSIFIER_SHAPE | sizes | {"pad_token_id": tokenizer.pad_token_id} | fields)
+        return TCAForSequenceClassification(config), "scratch"
+    before = load_config(source)
+    if before.model_type == "bert":
+        whole = options.encoder == "whole" if options.encoder else TCAConfig(**_switches(options)).is_bert_attention
+        return TCAForSequenceClassification.from_encoder(
+            source, not whole, **fields
+        ), "whole" if whole else "embeddings"
+    model = load_model(AutoModelForSequenceClassification, source, ignore_mismatched_sizes=True, **fields)
+    if before.id2label != model.config.id2label:  # the old head answers another question
+        model.bert.classifier.reset_parameters()
+    return model, "whole"

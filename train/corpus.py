@@ -1,0 +1,148 @@
+"""A language model's training text: streamed from its sources, tokenised, and packed into blocks on disk."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from ..errors import InputError
+from ..files import digest, is_on_hub, open_text, require_text
+from ..head_loss import IGNORED
+from ..table_reader import Table, as_text, text_or_table
+from .settings import LMOptions
+from .sources import files_in, hub_splits
+
+TEXT_COLUMNS = ("text", "content", "sentence", "document", "body")
+PIECE = 2**16  # characters read and tokenised at once
+TOKENIZER_SAMPLE = 100_000_000  # characters
+_WRAP = re.compile(r"(?<=\S)[ \t]*\n[ \t]*(?=\S)")
+_LAST_WORD = re.compile(r"\s+\S*\Z")
+
+Piece = tuple[str, bool]  # some text, and whether a document ends with it
+
+
+@dataclass
+class Corpus:
+    """Documents: each text file is one, and so is each row of a table or a Hub data set."""
+
+    sources: list[Any]  # paths and datasets.Dataset objects
+    options: LMOptions
+
+    def pieces(self) -> Iterator[Piece]:
+        needs = [self.options.text_column] if self.options.text_column else TEXT_COLUMNS
+        for source in self.sources:
+            if not isinstance(source, Path):
+                for rows in source.to_pandas(batched=True):
+                    yield from self._rows(Table(rows, needs, self.options))
+            elif table := text_or_table(source, needs, self.options):
+                yield from self._rows(table)
+            else:
+                yield from self._file(source)
+
+    def _rows(self, table: Table) -> Iterator[Piece]:
+        index = table.columns.index(table.require(self.options.text_column, TEXT_COLUMNS, "--text-column"))
+        return ((text, True) for row in table.rows() if (text := as_text(row[index]).strip()))
+
+    def _file(self, path: Path) -> Iterator[Piece]:
+        """A file in pieces. They are cut where a word ends, so that they tokenise as the whole would."""
+        with open_text(path, self.options.encoding) as file:
+            text = require_text(file.read(PIECE), path).lstrip()
+            while more := require_text(file.read(PIECE), path):
+                text = self._unwrapped(text + more)
+                last_word = _LAST_WORD.search(text, max(0, len(text) - 1000))
+                cut = last_word.start() if last_word else len(text)
+                yield text[:cut], False
+                text = text[cut:]
+            if text:
+                yield self._unwrapped(text).rstrip(), True
+
+    def _unwrapped(self, text: str) -> str:
+        return _WRAP.sub(" ", text) if self.options.unwrap else text
+
+    def sample(self) -> Iterator[str]:
+        """The text that a tokenizer is trained on."""
+        size = 0
+        for text, _ in self.pieces():
+            yield text
+            if (size := size + len(text)) > TOKENIZER_SAMPLE:
+                return
+
+    def digest(self, split: str) -> str:
+        if not any(text.strip() for text, _ in self.pieces()):
+            raise InputError(f"The {split} data holds no text.")
+        return digest(self.pieces())
+
+    def blocks(self, tokenizer: Any, length: int) -> Iterator[dict[str, np.ndarray]]:
+        """Blocks of `length` tokens, with the end token after each document. The last block may be shorter."""
+        pieces, tokens = self.pieces(), []
+        backend = tokenizer.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True  # a special token's spelling is ordinary text
+        while batch := list(_take(pieces, 16 * PIECE)):
+            encodings = backend.encode_batch_fast([text for text, _ in batch], add_special_tokens=False)
+            for encoding, (_, ends) in zip(encodings, batch, strict=True):
+                tokens += encoding.ids + [end_token(tokenizer)] * ends
+            whole = len(tokens) // length * length
+            yield from ({"input_ids": block} for block in np.array(tokens[:whole], np.int32).reshape(-1, length))
+            del tokens[:whole]
+        if len(tokens) > 1:
+            yield {"input_ids": np.array(tokens, np.int32)}
+
+    def packed(self, tokenizer: Any, length: int, cache: Path, fingerprint: str) -> Any:
+        """The blocks as a `datasets.Dataset`, mapped from a cache on disk."""
+        import datasets
+
+        try:
+            return datasets.Dataset.from_generator(
+                lambda: self.blocks(tokenizer, length),
+                datasets.Features({"input_ids": datasets.List(datasets.Value("int32"))}),
+                cache_dir=str(cache),
+                fingerprint=fingerprint,
+            ).with_format("numpy")
+        except datasets.exceptions.DatasetGenerationError as error:
+            raise error.__cause__ or error from None
+
+
+def _take(pieces: Iterator[Piece], characters: int) -> Iterator[Piece]:
+    for piece in islice(pieces, 10_000):
+        yield piece
+        if (characters := characters - len(piece[0])) <= 0:
+            return
+
+
+def end_token(tokenizer: Any) -> int:
+    token = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    if token is None:
+        raise InputError("The tokenizer has no end-of-text token to put between documents.")
+    return token
+
+
+def open_corpora(data: Sequence[str], validation: Sequence[str], options: LMOptions) -> dict[str, Corpus]:
+    """The corpora `train` and, if the user or a Hub data set gives one, `validation`."""
+    sources: dict[str, list[Any]] = {"train": [], "validation": []}
+    for split, names in (("train", data), ("validation", validation)):
+        for name in names:
+            if not is_on_hub(name, needs_owner=True):
+                sources[split] += files_in(Path(name))
+                continue
+            splits = hub_splits(name, options.data_config)
+            sources[split].append(splits.get(split, splits["train"]))
+            if split == "train" and not validation and "validation" in splits:
+                sources["validation"].append(splits["validation"])
+    held_out = {source.resolve() for source in sources["validation"] if isinstance(source, Path)}
+    rest = [source for source in sources["train"] if not isinstance(source, Path) or source.resolve() not in held_out]
+    sources["train"] = rest or sources["train"]  # a validation file may lie inside the training folder
+    return {split: Corpus(found, options) for split, found in sources.items() if found}
+
+
+def collate_blocks(rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    """A batch of blocks. Attention is causal, so padding on the right needs no mask."""
+    labels = pad_sequence([torch.tensor(row["input_ids"], dtype=torch.long) for row in rows], True, IGNORED)
+    return {"input_ids": labels.clamp(min=0), "labels": labels}

@@ -1,0 +1,165 @@
+"""Training WMGPT2 from raw text."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from transformers import AutoModelForCausalLM, set_seed
+
+from ..configuration import WMGPT2Config
+from ..errors import InputError
+from ..files import digest
+from ..loading import load_config, load_model, load_tokenizer
+from ..messages import log
+from ..modeling_wmgpt2 import WMGPT2ForCausalLM
+from .corpus import collate_blocks, end_token, open_corpora
+from .run import check_names, on_main_process, run, training_arguments
+from .run_folder import RunFolder
+from .settings import PRESETS, PRETRAINED_LM, LMOptions
+from .sources import Sources, as_names
+from .tokenization import train_lm_tokenizer
+from .wm_trainer import WMTrainer
+
+HELD_OUT_TOKENS = 250_000  # the most that validation takes from the training data
+_SCHEDULE = {
+    "lr_scheduler_type": "cosine_with_min_lr",
+    "lr_scheduler_kwargs": {"min_lr_rate": 0.1},
+    "adam_beta2": 0.95,
+    "weight_decay": 0.1,
+}
+
+
+def train_lm(data: Sources, output: str | Path, validation: Sources = (), **options: Any) -> dict[str, float]:
+    """Train WMGPT2 on text files, folders, tables or a Hub data set, save it in `output`, and return its metrics.
+
+    The keywords are the fields of `LMOptions`. The same call resumes an interrupted run.
+    """
+    settings = complete(LMOptions.parse(options))
+    return fit(LMData(data, validation, settings), output, settings)
+
+
+def complete(options: LMOptions) -> LMOptions:
+    """Fill in what the preset, or the checkpoint to start from, decides."""
+    check_names(options, WMGPT2Config)
+    if options.from_model is None:
+        defaults = {"context": options.config.get("n_positions")} if "n_positions" in options.config else {}
+        defaults = PRESETS[options.preset or "small"] | defaults
+    else:
+        if options.preset or options.tokenizer or options.vocab_size:
+            raise InputError(
+                "--from decides the shape and the tokenizer. Leave out --preset, --tokenizer, --vocab-size."
+            )
+        source = load_config(options.from_model, options.trust_remote_code)
+        if source.model_type not in ("gpt2", WMGPT2Config.model_type):
+            raise InputError(f"--from takes a GPT-2 or a WMGPT2, and {options.from_model} is a {source.model_type}.")
+        context = getattr(source, "training_context", None) or source.n_positions
+        defaults = PRETRAINED_LM | {"context": context, "tokenizer": options.from_model}
+    given = {name: value for name, value in options.to_dict().items() if value is not None}
+    if options.epochs:
+        defaults = defaults | {"max_steps": None}
+    if options.max_steps:  # a preset's warm-up belongs to the preset's length
+        defaults = defaults | {"arguments": {}}
+    nested = {name: defaults.get(name, {}) | given[name] for name in ("config", "arguments")}
+    options = LMOptions.parse(defaults | given | nested)
+    if options.from_model is None:
+        WMGPT2Config(**{"n_positions": options.context} | _config_fields(options))  # raises if it is invalid
+    return options
+
+
+def _config_fields(options: LMOptions) -> dict[str, Any]:
+    penalty = {} if options.penalty is None else {"precision_penalty": options.penalty}
+    return {"training_context": options.context, "memory_noise": options.noise} | options.config | penalty
+
+
+class LMData:
+    """The corpora of a run, and their tokenised form."""
+
+    def __init__(self, data: Sources, validation: Sources, options: LMOptions) -> None:
+        self.corpora = open_corpora(as_names(data), as_names(validation), options)
+        if "train" not in self.corpora:
+            raise InputError("No training data was given.")
+        self.options = options
+        self.identity = on_main_process(lambda: {split: corpus.digest(split) for split, corpus in self.corpora.items()})
+
+    def prepare(self, cache: Path) -> tuple[Any, Any, Any]:
+        """The tokenizer, and the training and validation blocks. Whichever process comes first makes them."""
+        options, length = self.options, self.options.context or 0
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache / "prepare.lock"):
+            tokenizer = self._tokenizer(cache / "tokenizer")
+            blocks = {
+                split: corpus.packed(
+                    tokenizer, length, cache, digest([self.identity, split, length, options.tokenizer])
+                )
+                for split, corpus in self.corpora.items()
+            }
+        train = blocks["train"]
+        held_out = 0 if "validation" in blocks else max(1, min(len(train) // 20, HELD_OUT_TOKENS // length))
+        if len(train) <= held_out or len(train[0]["input_ids"]) < length:
+            raise InputError(
+                f"The training text is too short for blocks of {length} tokens. Add text or lower --context."
+            )
+        if held_out:
+            log.info("Validating on the last %d of %d blocks.", held_out, len(train))
+            cut = len(train) - held_out
+            return tokenizer, train.select(range(cut)), train.select(range(cut, len(train)))
+        return tokenizer, train, blocks["validation"]
+
+    def _tokenizer(self, folder: Path) -> Any:
+        if self.options.tokenizer:
+            return load_tokenizer(self.options.tokenizer, self.options.trust_remote_code)
+        if not folder.exists():
+            log.info("Training a tokenizer.")
+            partial_folder = folder.with_suffix(".partial")
+            train_lm_tokenizer(self.corpora["train"].sample(), self.options.vocab_size or 0).save_pretrained(
+                partial_folder
+            )
+            partial_folder.rename(folder)
+        return load_tokenizer(folder)
+
+
+def fit(data: LMData, output: str | Path, options: LMOptions, cache: Path | None = None) -> dict[str, float]:
+    """One run. Runs on the same data may share a `cache` of its tokenised form."""
+    make_trainer = partial(_make_trainer, data, options, cache)
+    return run(output, options, data.identity, make_trainer, _final_metrics)
+
+
+def _final_metrics(trainer: WMTrainer, saved: Path) -> dict[str, float]:
+    last = next((entry for entry in reversed(trainer.state.log_history) if "eval_loss" in entry), {})
+    if last.get("step") != trainer.state.global_step or trainer.args.load_best_model_at_end:
+        return trainer.evaluate()
+    return {name: value for name, value in last.items() if name != "step"}
+
+
+def _make_trainer(data: LMData, options: LMOptions, cache: Path | None, folder: RunFolder) -> WMTrainer:
+    tokenizer, train, validation = data.prepare(cache or folder.scratch / "data")
+    set_seed(options.seed)
+    model = _make_model(options, tokenizer)
+    tokenizer.model_max_length = model.config.n_positions
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
+    tokenizer.split_special_tokens = tokenizer.init_kwargs["split_special_tokens"] = False  # as GPT-2's, for prompts
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(end_token(tokenizer))
+    for config in (model.config, model.generation_config):
+        config.pad_token_id = tokenizer.pad_token_id
+
+    device_tokens = 8192 if torch.cuda.is_available() else 2048
+    args = training_arguments(folder, options, len(train), device_tokens // model.config.context, 5, _SCHEDULE)
+    log.info("Training %s parameters on %s blocks.", f"{model.num_parameters():,}", f"{len(train):,}")
+    return WMTrainer(
+        model, args, collate_blocks, train, validation, tokenizer, decay_learning_rate=options.decay_learning_rate
+    )
+
+
+def _make_model(options: LMOptions, tokenizer: Any) -> Any:
+    fields, source = _config_fields(options), options.from_model
+    if source is None:
+        tokens = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos")}
+        return WMGPT2ForCausalLM(
+            WMGPT2Config(**{"vocab_size": len(tokenizer), "n_positions": options.context} | tokens | fields)
+        )
+    if load_config(source).model_type == "gpt2":
+        return WMGPT2ForCausalLM.from_gpt2(source, **fields)
+    return load_model(AutoModelForCausalLM, source, **fields)

@@ -1,0 +1,188 @@
+"""The course of a training command, for either model: arguments, folder, training, saving and pushing."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainingArguments
+
+from ..errors import InputError
+from ..files import write_json, write_text
+from ..hardware import fast_at_bf16
+from ..messages import log, progress
+from ..options import InputOptions, suggestion
+from . import hub
+from .card import CARD, RECORD, model_card, training_record
+from .run_folder import RunFolder
+from .settings import TrainOptions
+
+# These change how a run is read, shown or shared, and not its result, so a resumed run may change them.
+_INCIDENTAL = {"push_to_hub", "public", *InputOptions.__struct_fields__}
+_INCIDENTAL_ARGUMENTS = ("hub_", "logging_", "log_", "report_to", "disable_tqdm", "run_name", "save_total_limit")
+_SHOWN = ("loss", "perplexity", "precision_cost", "decay_mean", "accuracy", "macro_f1")
+
+Measure = Callable[[Any, Path], dict[str, float]]  # the final metrics, from the trainer and its saved model
+
+
+def processes() -> Any:
+    """This process among those that `torchrun` or `accelerate launch` started."""
+    return PartialState(cpu=not torch.accelerator.is_available())
+
+
+def on_main_process(work: Callable[[], Any]) -> Any:
+    """Do work once, and give every process its result or its InputError."""
+    state, outcome = processes(), [None]
+    if state.num_processes == 1:
+        return work()
+    if state.is_main_process:
+        try:
+            outcome = [work()]
+        except InputError as error:
+            outcome = [error]  # type: ignore[list-item]
+    (result,) = broadcast_object_list(outcome)
+    if isinstance(result, InputError):
+        raise result
+    return result
+
+
+def check_names(options: TrainOptions, config_class: Any) -> None:
+    """Refuse an unknown field of the config or of TrainingArguments, before any long work."""
+    for kind, given in ((config_class, options.config), (TrainingArguments, options.arguments)):
+        known = [field.name for field in dataclasses.fields(kind)]
+        if unknown := [name for name in given if name not in known]:
+            raise InputError(f"{kind.__name__} has no field {unknown[0]!r}.{suggestion(unknown[0], known)}")
+    for name, option in (("output_dir", "--output"), ("push_to_hub", "--push-to-hub"), ("seed", "--seed")):
+        if name in options.arguments:
+            raise InputError(f"Give {name} as {option}.")
+
+
+def settings_identity(options: TrainOptions) -> dict[str, Any]:
+    """The options that decide a run's result."""
+    settings = {name: value for name, value in options.to_dict().items() if name not in _INCIDENTAL}
+    arguments = {name: value for name, value in options.arguments.items() if not name.startswith(_INCIDENTAL_ARGUMENTS)}
+    return settings | {"arguments": arguments}
+
+
+def training_arguments(
+    folder: RunFolder, options: TrainOptions, examples: int, device_batch: int, rounds: int, defaults: dict[str, Any]
+) -> TrainingArguments:
+    """TrainingArguments for complete options. The user's own arguments have the last word.
+
+    Args:
+        device_batch: the most examples that a device takes at once. A larger batch is accumulated.
+        rounds: how many times to evaluate and save.
+    """
+    assert options.batch_size is not None
+    count = processes().num_processes
+    if options.batch_size % count:
+        raise InputError(f"The batch size, {options.batch_size}, must be a multiple of the {count} processes.")
+    share = options.batch_size // count
+    at_once = max(size for size in range(1, share + 1) if share % size == 0 and size <= max(device_batch, 1))
+    at_once = options.arguments.get("per_device_train_batch_size", at_once)
+    steps = options.max_steps or math.ceil((options.epochs or 1) * math.ceil(examples / options.batch_size))
+    every = min(math.ceil(options.arguments.get("max_steps", steps) / rounds), 1000)
+    accelerated = torch.accelerator.is_available()
+    values = {
+        "output_dir": str(folder.path),
+        "seed": options.seed,
+        "learning_rate": options.learning_rate,
+        **({"max_steps": options.max_steps} if options.max_steps else {"num_train_epochs": options.epochs}),
+        "per_device_train_batch_size": at_once,
+        "per_device_eval_batch_size": at_once,
+        "gradient_accumulation_steps": max(1, share // at_once),
+        "warmup_steps": steps // 20,
+        "optim": "adamw_torch_fused",
+        "bf16": fast_at_bf16() and not options.arguments.get("fp16"),
+        "use_cpu": not accelerated,
+        "dataloader_pin_memory": accelerated,
+        "ddp_find_unused_parameters": False,
+        "logging_steps": max(1, min(steps // 20, 100)),
+        "eval_strategy": "steps",
+        "eval_steps": every,
+        "save_steps": every,
+        "save_total_limit": 2,
+        "report_to": "none",
+        "push_to_hub": options.push_to_hub is not None,
+        "hub_model_id": options.push_to_hub,
+        "hub_private_repo": not options.public,
+    }
+    try:
+        return TrainingArguments(**values | defaults | options.arguments)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Invalid training arguments: {error}") from error
+
+
+class Progress(TrainerCallback):
+    """A bar on a terminal, and a line for each log. Trainer's own callbacks print to standard output."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar = progress(total=state.max_steps, initial=state.global_step, unit="step")
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar.update()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
+        shown = [f"{name} {value:.4g}" for name, value in logs.items() if name.removeprefix("eval_") in _SHOWN]
+        if shown and hasattr(self, "bar"):
+            self.bar.clear()
+            log.info("Step %d of %d: %s", state.global_step, state.max_steps, ", ".join(shown))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar.close()
+        del self.bar
+
+
+def run(
+    output: str | Path,
+    options: TrainOptions,
+    data_identity: dict[str, Any],
+    make_trainer: Callable[[RunFolder], Any],
+    measure: Measure,
+) -> dict[str, float]:
+    """Train in a folder, or go on where the same run stopped, and return the metrics."""
+    folder = RunFolder(output)
+    with ExitStack() as stack:
+        identity = {"data": data_identity, **settings_identity(options)}
+        on_main_process(lambda: stack.enter_context(folder.claimed(identity)))
+        if repository := options.push_to_hub:
+            on_main_process(lambda: hub.create_repository(repository, options.public))
+        results = on_main_process(folder.results)
+        if results is None:
+            results = _train(folder, options, make_trainer(folder), measure)
+        else:
+            log.info("This run is already finished.")
+        on_main_process(lambda: folder.tidy(keep_checkpoints="save_total_limit" in options.arguments))
+        if repository:
+            log.info("Pushed to %s", on_main_process(lambda: hub.push(folder.path, repository, options.public)))
+    return results
+
+
+def _train(folder: RunFolder, options: TrainOptions, trainer: Any, measure: Measure) -> dict[str, float]:
+    for callback in (PrinterCallback, ProgressCallback):
+        trainer.remove_callback(callback)
+    trainer.add_callback(Progress)
+    if checkpoint := on_main_process(folder.last_checkpoint):
+        log.info("Resuming from %s", checkpoint)
+    results = trainer.train(checkpoint and str(checkpoint)).metrics
+    staged = folder.scratch / "model"
+    trainer.save_model(str(staged), _internal_call=True)
+    results |= measure(trainer, staged)
+
+    def publish() -> None:
+        base = options.from_model
+        record = training_record(trainer) | {"metrics": results}
+        record["base_model"] = None if base is None or Path(base).exists() else base
+        write_json(staged / RECORD, record)
+        write_text(staged / CARD, model_card(trainer.model.config.to_dict(), record, options.push_to_hub))
+        trainer.state.save_to_json(str(staged / "trainer_state.json"))
+        (staged / "training_args.bin").unlink()  # a pickle
+        folder.publish(staged, results)
+
+    on_main_process(publish)
+    return results

@@ -1,0 +1,102 @@
+"""A training run's folder: whose it is, where it resumes, and how its model appears."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ..errors import InputError
+from ..files import read_json, write_json
+
+IDENTITY, RESULTS, LOCK = "run.json", "all_results.json", ".lock"
+
+
+def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[str]:
+    """What changed between two nested descriptions, in words."""
+    found = []
+    for name in dict.fromkeys([*old, *new]):
+        before, after = old.get(name), new.get(name)
+        if isinstance(before, dict) and isinstance(after, dict):
+            found += differences(before, after, f"{prefix}{name}.")
+        elif before != after:
+            found.append(f"{prefix}{name} was {before!r} and is now {after!r}")
+    return found
+
+
+def require_vacant(folder: Path) -> None:
+    """Refuse a folder that holds anything but what a killed start may leave."""
+    if any(path.name not in (LOCK, ".DS_Store") and path.suffix != ".partial" for path in folder.iterdir()):
+        raise InputError(f"{folder} already holds other files. Choose a new or empty folder.")
+
+
+class RunFolder:
+    """A folder that belongs to one run, known by its data and settings. It is finished once it has its results."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.scratch = self.path / ".scratch"  # prepared data and unfinished files, removed at the end
+
+    @contextmanager
+    def claimed(self, identity: dict[str, Any]) -> Iterator[None]:
+        """Hold the folder against other commands. It must be new, empty, or that of the same run."""
+        if self.path.is_file():
+            raise InputError(f"{self.path} is a file. Choose a new or empty folder.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        if not (self.path / IDENTITY).exists():
+            require_vacant(self.path)
+        try:
+            lock = FileLock(self.path / LOCK, timeout=0).acquire()
+        except Timeout as error:
+            raise InputError(f"Another command is working in {self.path}.") from error
+        with lock:
+            self._adopt(json.loads(json.dumps(identity)))
+            try:
+                yield
+            except InputError:
+                if self.last_checkpoint() is None and self.results() is None:  # nothing to resume: free the folder
+                    shutil.rmtree(self.scratch, ignore_errors=True)
+                    (self.path / IDENTITY).unlink()
+                raise
+
+    def _adopt(self, identity: dict[str, Any]) -> None:
+        if not (self.path / IDENTITY).exists():
+            write_json(self.path / IDENTITY, identity)
+        elif changes := differences(read_json(self.path / IDENTITY), identity):
+            raise InputError(f"{self.path} holds another run: {'; '.join(changes[:5])}. Choose another folder.")
+        last = self.last_checkpoint()
+        for checkpoint in self._checkpoints():
+            if checkpoint == last:
+                break
+            shutil.rmtree(checkpoint)  # cut short while it was being saved
+
+    def _checkpoints(self) -> list[Path]:
+        found = [path for path in self.path.iterdir() if re.fullmatch(r"checkpoint-\d+", path.name)]
+        return sorted(found, key=lambda path: -int(path.name.split("-")[1]))
+
+    def last_checkpoint(self) -> Path | None:
+        """The newest whole checkpoint. Trainer writes its state last."""
+        for checkpoint in self._checkpoints():
+            try:
+                read_json(checkpoint / "trainer_state.json")
+                return checkpoint
+            except (OSError, ValueError):
+                continue
+        return None
+
+    def results(self) -> dict[str, float] | None:
+        return read_json(self.path / RESULTS) if (self.path / RESULTS).exists() else None
+
+    def publish(self, staged: Path, results: dict[str, float]) -> None:
+        """Move a saved model into the folder, with the config last so that it never loads in part, and clean up."""
+        for file in sorted(staged.iterdir(), key=lambda file: file.name == "config.json"):
+            file.replace(self.path / file.name)
+        write_json(self.path / RESULTS, results)
+
+    def tidy(self, keep_checkpoints: bool) -> None:
+        for folder in [self.scratch, *([] if keep_checkpoints else self._checkpoints())]:
+            shutil.rmtree(folder, ignore_errors=True)
