@@ -1,15 +1,21 @@
-"""What this machine is fast at."""
+"""The device: what it is fast at, its memory and its random numbers."""
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
 
 
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
 def fast_at_bf16(device: torch.device | None = None) -> bool:
     """Whether the device (by default the one Trainer picks) has bf16 instructions. Without them bf16 is slower."""
-    device = device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    device = device or default_device()
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()
@@ -27,3 +33,18 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def seed_device(seed: int, device: torch.device) -> None:
+    """Seed the CPU and one device. `torch.manual_seed` visits every kind of device, which takes a millisecond."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def own_random_numbers(seed: int, device: torch.device) -> Iterator[None]:
+    """Random numbers from a seed, which leave the caller's as they were."""
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        seed_device(seed, device)
+        yield

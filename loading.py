@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelF
 
 from .configuration import TCAConfig, WMGPT2Config
 from .errors import InputError
+from .hardware import default_device
 from .modeling_tca import TCAForSequenceClassification, TCAModel
 from .modeling_wmgpt2 import WMGPT2ForCausalLM, WMGPT2Model
 
@@ -34,8 +35,7 @@ def load_config(name: str | Path, trust_remote_code: bool = False) -> Any:
 
 
 def load_tokenizer(name: str | Path, trust_remote_code: bool = False) -> Any:
-    """A fast tokenizer. It reads a special token's spelling in a text as ordinary text."""
-    tokenizer = _load(AutoTokenizer, "a tokenizer", name, trust_remote_code, split_special_tokens=True)
+    tokenizer = _load(AutoTokenizer, "a tokenizer", name, trust_remote_code)
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{name} has no tokenizer.json. Save a fast tokenizer beside the model.")
     return tokenizer
@@ -55,10 +55,21 @@ def model_and_tokenizer(
 ) -> tuple[Any, Any]:
     """Load what is given by name, onto the accelerator if there is one. The tokenizer defaults to the model's."""
     if isinstance(model, str | Path):
-        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
         tokenizer = model if tokenizer is None else tokenizer
-        model = load_model(auto_class, model, trust_remote_code).to(device)
+        model = load_model(auto_class, model, trust_remote_code).to(default_device())
     if tokenizer is None and not model.name_or_path:
         raise InputError("This model was not loaded from a checkpoint, so pass its tokenizer too.")
     tokenizer = model.name_or_path if tokenizer is None else tokenizer
     return model, load_tokenizer(tokenizer, trust_remote_code) if isinstance(tokenizer, str | Path) else tokenizer
+
+
+def plain_backend(tokenizer: Any) -> Any:
+    """The fast tokenizer under a tokenizer, set not to pad or cut, and to read `<|endoftext|>` and its like as text.
+
+    transformers sets all three anew on each call, so the tokenizer's own behaviour does not change.
+    """
+    backend = tokenizer.backend_tokenizer
+    backend.no_padding()
+    backend.no_truncation()
+    backend.encode_special_tokens = True
+    return backend

@@ -242,9 +242,9 @@ def _backward_keys(
 
 # Queries (M) and keys (N) in a tile. They are fixed, not autotuned, so that results repeat from run to run.
 TILES = {
-    "forward": {"M": 64, "N": 64, "num_warps": 4, "num_stages": 3},
-    "queries": {"M": 64, "N": 64, "num_warps": 4, "num_stages": 3},
-    "keys": {"M": 64, "N": 64, "num_warps": 4, "num_stages": 2},
+    "forward": {"M": 64, "N": 32, "num_warps": 4, "num_stages": 3},
+    "queries": {"M": 64, "N": 32, "num_warps": 4, "num_stages": 3},
+    "keys": {"M": 32, "N": 128, "num_warps": 4, "num_stages": 3},
 }
 
 

@@ -19,6 +19,14 @@ NotNegative = Annotated[float, Meta(ge=0, le=1e12)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
 
 
+FLAGS = {"from_model": "from", "arguments": "set"}  # where the command line has another name than Python
+
+
+def field_name(name: object) -> str:
+    """The field for an option as Python, the command line or a study file spells it."""
+    return {flag: field for field, flag in FLAGS.items()}.get(str(name), str(name).replace("-", "_"))
+
+
 def doc(text: str) -> Meta:
     return Meta(description=text)
 
@@ -35,7 +43,7 @@ class Options(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=T
     def parse(cls, values: dict[str, Any]) -> Self:
         """Check values as a user gave them. None means the default, and a lone value is a list of one."""
         fields = {field.name: field for field in msgspec.structs.fields(cls)}
-        given = {str(name).replace("-", "_"): _plain(value) for name, value in values.items() if value is not None}
+        given = {field_name(name): _plain(value) for name, value in values.items() if value is not None}
         for name, value in given.items():
             if name not in fields:
                 raise InputError(f"There is no option {name!r}.{suggestion(name, fields)}")
@@ -51,6 +59,11 @@ class Options(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=T
     def to_dict(self) -> dict[str, Any]:
         return msgspec.structs.asdict(self)
 
+    def chosen(self) -> dict[str, Any]:
+        """The fields that are not at their defaults."""
+        defaults = type(self)().to_dict()
+        return {name: value for name, value in self.to_dict().items() if value != defaults[name]}
+
 
 def _plain(value: Any) -> Any:
     """Paths as strings, and NumPy's numbers as Python's."""
@@ -58,7 +71,7 @@ def _plain(value: Any) -> Any:
 
 
 class InputOptions(Options, kw_only=True, frozen=True):
-    """The options of every command that reads files and loads models."""
+    """Reading files and loading models."""
 
     encoding: Annotated[str | None, doc("Encoding of text files, if not UTF-8.")] = None
     quoting: Annotated[

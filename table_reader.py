@@ -46,7 +46,7 @@ def _key(name: Any) -> str:
 
 
 def _is_blank(row: Row) -> bool:
-    return not any(as_text(cell).strip() for cell in row)
+    return not (row and as_text(row[0]).strip()) and not any(as_text(cell).strip() for cell in row)
 
 
 class Table:
@@ -95,7 +95,9 @@ class Table:
         return iter(self._rows())
 
     def chunks(self, size: int = 4096) -> Iterator[pd.DataFrame]:
+        """The rows in frames. An empty table gives one empty frame, which still has the columns."""
         rows = self.rows()
+        yield self.frame(islice(rows, size))
         while chunk := list(islice(rows, size)):
             yield self.frame(chunk)
 
@@ -122,7 +124,7 @@ class Table:
                         f"Row {number} under the header of {self.name} has {len(row)} cells, and the header has "
                         f"{len(names)}. A cell that holds the delimiter needs quotation marks around it."
                     )
-                if not _is_blank(row):
+                if not _is_blank(row) or (len(names) == 1 and row == [""]):  # a lone empty cell was written on purpose
                     yield row if len(row) == len(names) else [*row, *[""] * len(names)][: len(names)]
 
         self.columns, self._rows = names, body
@@ -242,7 +244,7 @@ class _QuotingError(InputError):
 def _fits(rows: Iterator[list[str]], width: int | None = None) -> bool:
     """Whether rows parse to the end, and all have that width."""
     try:
-        return all(width is None or len(row) >= width and _is_blank(row[width:]) or _is_blank(row) for row in rows)
+        return all(width is None or (len(row) >= width and _is_blank(row[width:])) or _is_blank(row) for row in rows)
     except _QuotingError:
         return False
 
@@ -254,6 +256,17 @@ def text_or_table(source: Any, needs: Iterable[str], options: InputOptions) -> T
     wanted, top = set(map(_key, needs)), islice(read_lines(require_file(source), options.encoding), HEADER_SEARCH)
     has_header = any("\t" in line and wanted & {_key(cell.strip('"\n')) for cell in line.split("\t")} for line in top)
     return Table(source, needs, options) if has_header else None
+
+
+def text_table(source: Any, needs: Iterable[str], options: InputOptions) -> Table:
+    """A table of texts. A list of strings, or a plain file with a text a line, has the one column `text`."""
+    if not isinstance(source, str | Path | pd.DataFrame):
+        return Table(pd.DataFrame({"text": list(source)}, dtype=object), needs, options)
+    table = text_or_table(source, needs, options)
+    if table is None:
+        table = Table(pd.DataFrame(columns=["text"]), needs, options)
+        table.name, table._rows = str(source), lambda: ([text] for text in read_texts(Path(source), options))
+    return table
 
 
 def read_texts(path: Path, options: InputOptions) -> Iterator[str]:

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..loading import plain_backend
 from ..table_reader import Table, as_text
 
 # The usual names of a text's column, each with that of its pair's.
@@ -35,10 +36,8 @@ def text_columns(table: Table, text: str | None, pair: str | None) -> list[str]:
 
 def encode(tokenizer: Any, texts: pd.DataFrame, max_length: int) -> list[Example]:
     """Tokenise one or two columns of texts. Each example says whether it was `cut` to `max_length`."""
-    backend = tokenizer.backend_tokenizer
-    backend.no_padding()
+    backend = plain_backend(tokenizer)
     backend.enable_truncation(max_length)
-    backend.encode_special_tokens = True  # a special token's spelling is ordinary text
     rows = [tuple(as_text(cell).strip() for cell in row) for row in texts.itertuples(index=False, name=None)]
     inputs = [row if len(row) == 2 else row[0] for row in rows]
     examples = []

@@ -31,8 +31,9 @@ def corpora():
 @pytest.fixture(scope="session")
 def lm_folder(tmp_path_factory):
     """A small WMGPT2 with a tokenizer, trained for a moment."""
-    from cogformers.train import train_lm
     from support import LM_OPTIONS, prose
+
+    from cogformers.train import train_lm
 
     root = tmp_path_factory.mktemp("lm")
     (root / "corpus.txt").write_text(prose(), encoding="utf-8")
@@ -42,8 +43,9 @@ def lm_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def classifier_folder(tmp_path_factory):
-    from cogformers.train import train_classifier
     from support import CLASSIFIER_OPTIONS, reviews
+
+    from cogformers.train import train_classifier
 
     folder = tmp_path_factory.mktemp("classifier") / "model"
     train_classifier(reviews(120), folder, **CLASSIFIER_OPTIONS | {"max_steps": 60, "learning_rate": 3e-3})

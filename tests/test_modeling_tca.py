@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import MINILM, tiny_classifier
 from torch.nn import functional as F
 from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer, BertModel
@@ -11,7 +12,6 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 from cogformers import TCAConfig, TCAForSequenceClassification
 from cogformers.modeling_common import Dropout
 from cogformers.train.settings import CONDITIONS
-from support import MINILM, tiny_classifier
 
 IDS = torch.randint(1, 50, (3, 9), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(9) < torch.tensor([[9], [5], [2]])).long()

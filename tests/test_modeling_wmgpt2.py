@@ -3,12 +3,12 @@ import pickle
 
 import pytest
 import torch
+from support import GPT2, MINILM, prose, tiny_lm
 from torch.nn import functional as F
 from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from cogformers import WMGPT2Config, WMGPT2ForCausalLM
-from support import GPT2, MINILM, prose, tiny_lm
 
 IDS = torch.randint(1, 50, (2, 12), generator=torch.Generator().manual_seed(0))
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import python
 from torch.testing import assert_close
 
 from cogformers.noisy_attention import Layout, Memory, blocked_attention, noisy_attention, reference_attention
-from support import python
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

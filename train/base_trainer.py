@@ -1,33 +1,42 @@
 """What both trainers add to `transformers.Trainer`: seeding, guards against divergence, and careful pushes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import HubStrategy
 
 from ..errors import InputError
-from ..hardware import keep_freed_memory
+from ..hardware import keep_freed_memory, own_random_numbers, seed_device
 from ..messages import log
 from . import hub
 from .card import CARD, model_card, training_record
 
 
-def _seed(args: Any, step: int, device: torch.device) -> None:
-    seed = int(np.random.SeedSequence([args.seed, args.process_index, step]).generate_state(1)[0])
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
+def _seed(args: Any, step: int) -> int:
+    return int(np.random.SeedSequence([args.seed, args.process_index, step]).generate_state(1)[0])
+
+
+@contextmanager
+def _saving() -> Iterator[None]:
+    """torch and safetensors report a full disk with errors of their own."""
+    try:
+        yield
+    except (RuntimeError, SafetensorError) as error:
+        raise OSError(f"Cannot save, perhaps because the disk is full ({str(error).splitlines()[0]})") from error
 
 
 class SeedEachStep(TrainerCallback):
     """Each process gets noise and dropout of its own, and a resumed run gets what an undisturbed one would."""
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        _seed(args, state.global_step + 1, args.device)
+        seed_device(_seed(args, state.global_step + 1), args.device)
 
 
 class CogformersTrainer(Trainer):
@@ -90,11 +99,21 @@ class CogformersTrainer(Trainer):
         norm = torch.nn.utils.get_total_norm([weight.detach() for weight in self.model.parameters()], torch.inf)
         if not self.accelerator.is_fsdp2 and not norm.isfinite():
             raise self._diverged("The weights are")
-        super().save_model(output_dir, _internal_call)
+        with _saving():
+            super().save_model(output_dir, _internal_call)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with _saving():
+            super()._save_optimizer_and_scheduler(output_dir)
 
     def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)
+        with _saving():
+            self._save_extras(Path(output_dir))
+            super()._save_rng_state(output_dir)
         self.accelerator.wait_for_everyone()  # trainer_state.json comes next, and marks the checkpoint as whole
+
+    def _save_extras(self, checkpoint: Path) -> None:
+        """Add the trainer's own state to a checkpoint."""
 
     def _diverged(self, subject: str) -> InputError:
         return InputError(f"{subject} not finite by step {self.state.global_step}. Lower the learning rate.")
@@ -109,9 +128,8 @@ class CogformersTrainer(Trainer):
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         """As Trainer's, with the same noise each time, so that two evaluations differ only by the weights."""
-        self._evaluated, device = [], self.args.device
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            _seed(self.args, 0, device)
+        self._evaluated = []
+        with own_random_numbers(_seed(self.args, 0), self.args.device):
             output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         if self._evaluated:
             metrics = self._summarise(torch.cat(self._evaluated))

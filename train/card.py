@@ -6,6 +6,7 @@ from typing import Any
 import jinja2
 from huggingface_hub import ModelCardData
 
+from ..analysis.markup import markdown_text
 from ..configuration import TCAConfig, WMGPT2Config
 
 CARD = "README.md"
@@ -24,12 +25,6 @@ def training_record(trainer: Any) -> dict[str, Any]:
     return {"settings": settings, "metrics": latest}
 
 
-def _markdown(value: Any) -> str:
-    """A value as literal text in a Markdown table."""
-    text = f"{value:.5g}" if isinstance(value, float) else " ".join(str(value).split())
-    return re.sub(r"[\\`*\[\]<>|&~$!#:@]|(?<!\w)_|_(?!\w)", lambda match: f"&#{ord(match[0])};", text)
-
-
 def model_card(config: dict[str, Any], record: dict[str, Any], repository: str | None) -> str:
     is_lm = config["model_type"] == WMGPT2Config.model_type
     fields = (WMGPT2Config if is_lm else TCAConfig).__annotations__
@@ -42,8 +37,8 @@ def model_card(config: dict[str, Any], record: dict[str, Any], repository: str |
     )
     timing = re.compile(r"runtime|per_second|preparation_time")
     metrics = record.get("metrics", {})
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), trim_blocks=True)
-    environment.filters["text"] = _markdown
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("cogformers.train", "."), trim_blocks=True)
+    environment.filters["text"] = markdown_text
     return environment.get_template("card.md.jinja").render(
         header=header.to_yaml(),
         mark=MARK,

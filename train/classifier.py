@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import torch
+from torch import nn
 from transformers import AutoModelForSequenceClassification, set_seed
 
 from ..analysis.classification import classify, mean_budgets
 from ..analysis.inference import inference_twin
 from ..configuration import TCAConfig
-from ..errors import InputError
+from ..errors import InputError, as_input_error
+from ..hardware import default_device
 from ..loading import load_config, load_model
 from ..messages import log
 from ..modeling_tca import TCAForSequenceClassification
@@ -40,7 +41,8 @@ def check(options: ClassifierOptions) -> ClassifierOptions:
     """Refuse settings that cannot work, before any data is read."""
     check_names(options, TCAConfig)
     if options.from_model is None:
-        TCAConfig(**CLASSIFIER_SHAPE | _switches(options))
+        with as_input_error():
+            TCAConfig(**CLASSIFIER_SHAPE | _switches(options))
     elif options.tokenizer or options.vocab_size:
         raise InputError("--from decides the tokenizer. Leave out --tokenizer and --vocab-size.")
     elif (kind := load_config(options.from_model, options.trust_remote_code).model_type) not in ("bert", "tca"):
@@ -68,8 +70,7 @@ def _measure(data: LabelledData, saved: Path) -> dict[str, float]:
     """The metrics of the saved model in fp32, which are what `predict` gives whatever precision trained it."""
     from ..analysis.metrics import classification_metrics
 
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    model = inference_twin(load_model(AutoModelForSequenceClassification, saved).to(device))
+    model = inference_twin(load_model(AutoModelForSequenceClassification, saved).to(default_device()))
     results: dict[str, float] = dict(data.counts)
     for split, prefix in (("validation", "eval"), ("test", "test")):
         if split in data.splits:
@@ -88,7 +89,8 @@ def _make_trainer(
         budgets = mean_budgets(fit(data, folder.path / "adaptive-twin", twin), "eval_")
     tokenizer, examples = data.tokenized
     set_seed(options.seed)
-    model, start = _make_model(data, options)
+    with as_input_error():
+        model, start = _make_model(data, options)
     if budgets is not None:
         model.calibrate(budgets)
 
@@ -117,7 +119,12 @@ def _make_model(data: LabelledData, options: ClassifierOptions) -> tuple[Any, st
     if source is None:
         sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": tokenizer.model_max_length}
         config = TCAConfig(**CLASSIFIER_SHAPE | sizes | {"pad_token_id": tokenizer.pad_token_id} | fields)
-        return TCAForSequenceClassification(config), "scratch"
+        model = TCAForSequenceClassification(config)
+        # A rare word keeps most of its random start, which acts as noise. Starting small lets what it learns prevail.
+        for table in model.bert.embeddings.children():
+            if isinstance(table, nn.Embedding):
+                table.weight.detach().mul_(0.1)
+        return model, "scratch"
     before = load_config(source)
     if before.model_type == "bert":
         whole = options.encoder == "whole" if options.encoder else TCAConfig(**_switches(options)).is_bert_attention

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..errors import InputError
 from ..files import digest, is_on_hub, open_text, require_text
 from ..head_loss import IGNORED
+from ..loading import plain_backend
 from ..table_reader import Table, as_text, text_or_table
 from .settings import LMOptions
 from .sources import files_in, hub_splits
@@ -81,10 +82,7 @@ class Corpus:
     def blocks(self, tokenizer: Any, length: int) -> Iterator[dict[str, np.ndarray]]:
         """Blocks of `length` tokens, with the end token after each document. The last block may be shorter."""
         pieces, tokens = self.pieces(), []
-        backend = tokenizer.backend_tokenizer
-        backend.no_truncation()
-        backend.no_padding()
-        backend.encode_special_tokens = True  # a special token's spelling is ordinary text
+        backend = plain_backend(tokenizer)
         while batch := list(_take(pieces, 16 * PIECE)):
             encodings = backend.encode_batch_fast([text for text, _ in batch], add_special_tokens=False)
             for encoding, (_, ends) in zip(encodings, batch, strict=True):

@@ -174,6 +174,7 @@ class LabelledData:
         if not 4 <= length <= limit:
             raise InputError(f"--max-length must be at least 4, and no more than the model's {limit:,} positions.")
         tokenizer.model_max_length = length
+        tokenizer.split_special_tokens = tokenizer.init_kwargs["split_special_tokens"] = True  # as `encode` reads them
         inputs = ["input_ids", "token_type_ids", "attention_mask"]  # or a pipeline would not tell a pair's texts apart
         tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = inputs
         examples = {name: encode(tokenizer, self._texts(name), length) for name in self.splits}

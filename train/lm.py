@@ -9,7 +9,7 @@ from filelock import FileLock
 from transformers import AutoModelForCausalLM, set_seed
 
 from ..configuration import WMGPT2Config
-from ..errors import InputError
+from ..errors import InputError, as_input_error
 from ..files import digest
 from ..loading import load_config, load_model, load_tokenizer
 from ..messages import log
@@ -64,7 +64,8 @@ def complete(options: LMOptions) -> LMOptions:
     nested = {name: defaults.get(name, {}) | given[name] for name in ("config", "arguments")}
     options = LMOptions.parse(defaults | given | nested)
     if options.from_model is None:
-        WMGPT2Config(**{"n_positions": options.context} | _config_fields(options))  # raises if it is invalid
+        with as_input_error():
+            WMGPT2Config(**{"n_positions": options.context} | _config_fields(options))
     return options
 
 
@@ -136,10 +137,10 @@ def _final_metrics(trainer: WMTrainer, saved: Path) -> dict[str, float]:
 def _make_trainer(data: LMData, options: LMOptions, cache: Path | None, folder: RunFolder) -> WMTrainer:
     tokenizer, train, validation = data.prepare(cache or folder.scratch / "data")
     set_seed(options.seed)
-    model = _make_model(options, tokenizer)
+    with as_input_error():
+        model = _make_model(options, tokenizer)
     tokenizer.model_max_length = model.config.n_positions
     tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
-    tokenizer.split_special_tokens = tokenizer.init_kwargs["split_special_tokens"] = False  # as GPT-2's, for prompts
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(end_token(tokenizer))
     for config in (model.config, model.generation_config):

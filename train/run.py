@@ -64,9 +64,9 @@ def check_names(options: TrainOptions, config_class: Any) -> None:
 
 def settings_identity(options: TrainOptions) -> dict[str, Any]:
     """The options that decide a run's result."""
-    settings = {name: value for name, value in options.to_dict().items() if name not in _INCIDENTAL}
+    settings = {name: value for name, value in options.chosen().items() if name not in _INCIDENTAL}
     arguments = {name: value for name, value in options.arguments.items() if not name.startswith(_INCIDENTAL_ARGUMENTS)}
-    return settings | {"arguments": arguments}
+    return settings | {"seed": options.seed, "arguments": arguments}
 
 
 def training_arguments(
@@ -113,9 +113,13 @@ def training_arguments(
         "hub_private_repo": not options.public,
     }
     try:
-        return TrainingArguments(**values | defaults | options.arguments)
+        args = TrainingArguments(**values | defaults | options.arguments)
     except (TypeError, ValueError) as error:
         raise InputError(f"Invalid training arguments: {error}") from error
+    if args.n_gpu > 1:  # Trainer would multiply the batch size by their number
+        log.warning("Using one of %d GPUs. Start with torchrun to use them all.", args.n_gpu)
+        args._n_gpu = 1
+    return args
 
 
 class Progress(TrainerCallback):

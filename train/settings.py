@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from ..errors import InputError
-from ..options import Count, Fraction, InputOptions, NotNegative, Positive, Seed, doc, suggestion
+from ..options import Count, Fraction, InputOptions, NotNegative, Options, Positive, Seed, doc, suggestion
 
 _SA = {"attention_type": "self", "branch_norm": "none", "gate": "none"}
 _TCA = _SA | {"attention_type": "tca"}
@@ -52,14 +52,14 @@ PRETRAINED_LM = {"batch_size": 8, "learning_rate": 5e-5, "epochs": 1}
 # The classifier's defaults, by what it starts from. A small table gets more epochs, to reach `least_steps`.
 CLASSIFIER_SHAPE = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512}
 RECIPES: dict[str, dict[str, Any]] = {
-    "scratch": {"learning_rate": 1e-3, "batch_size": 32, "epochs": 3, "least_steps": 400, "token_dropout": 0.2},
+    "scratch": {"learning_rate": 4e-4, "batch_size": 32, "epochs": 3, "least_steps": 400, "token_dropout": 0.2},
     "embeddings": {"learning_rate": 3e-4, "batch_size": 32, "epochs": 3, "least_steps": 400, "token_dropout": 0.1},
     "whole": {"learning_rate": 1e-4, "batch_size": 32, "epochs": 2, "least_steps": 150, "token_dropout": 0.0},
 }
 
 
 class TrainOptions(InputOptions, kw_only=True, frozen=True):
-    """What both training commands take."""
+    """Options of both training commands."""
 
     from_model: Annotated[str | None, doc("Checkpoint to start from: a folder or a name on the Hub.")] = None
     data_config: Annotated[str | None, doc("Configuration of a Hub data set.")] = None
@@ -113,3 +113,12 @@ class ClassifierOptions(TrainOptions, kw_only=True, frozen=True):
             raise InputError(f"There is no condition {self.condition!r}.{suggestion(self.condition, CONDITIONS)}")
         if self.encoder is not None and self.from_model is None:
             raise InputError("--encoder needs --from, the model to take it from.")
+
+
+class StudyOptions(Options, kw_only=True, frozen=True):
+    """How a study runs."""
+
+    workers: Annotated[Count | None, doc("Runs side by side. The default fills the cores, or is 1 on a GPU.")] = None
+    threads: Annotated[Count | None, doc("Threads of a run. The default is 1 for classifiers, all for lm.")] = None
+    keep_weights: Annotated[bool, doc("Keep every run's model.")] = False
+    trust_remote_code: Annotated[bool, doc("Run code that comes with a model or tokenizer.")] = False

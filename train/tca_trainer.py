@@ -139,10 +139,9 @@ class TCATrainer(CogformersTrainer):
                 self._best["score"] = torch.tensor(score, dtype=torch.float64)
         return super()._determine_best_metric(metrics, trial)
 
-    def _save_rng_state(self, output_dir: str) -> None:
+    def _save_extras(self, checkpoint: Path) -> None:
         if self._best and self.args.should_save and not self.is_fsdp_enabled:
-            save_file(self._best, Path(output_dir, BEST))
-        super()._save_rng_state(output_dir)
+            save_file(self._best, checkpoint / BEST)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         super()._load_from_checkpoint(resume_from_checkpoint, model)

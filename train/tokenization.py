@@ -29,7 +29,7 @@ def train_lm_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     _train(tokenizer, texts, vocab_size, [END_OF_TEXT])
     special = dict.fromkeys(("bos_token", "eos_token", "pad_token"), END_OF_TEXT)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, split_special_tokens=True, **special)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
 
 
 def train_classifier_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
@@ -45,4 +45,4 @@ def train_classifier_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
     tokenizer.post_processor = processors.TemplateProcessing(
         single="[CLS] $A [SEP]", pair="[CLS] $A [SEP] $B:1 [SEP]:1", special_tokens=[("[CLS]", 1), ("[SEP]", 2)]
     )
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, split_special_tokens=True, **special)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)

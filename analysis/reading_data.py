@@ -1,0 +1,171 @@
+"""A table of reading times, aligned with the predictors of each of its words."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import regex
+
+from ..errors import InputError
+from ..table_reader import Table, numbers
+from .settings import ReadingTimeOptions
+from .word_tables import WordColumns, cells_as_text, describe, rebuild
+
+TIME_COLUMNS = ("time", "rt", "reading_time")
+_ENDS_SENTENCE = regex.compile(r"""(?<!^(Mr|Mrs|Ms|Dr|St|Prof|\p{Lu}))[.!?。！？]["'\p{Pe}\p{Pf}]*$""")
+_PUNCTUATED = regex.compile(r"^\p{P}|\p{P}$")
+
+
+class ReadingData:
+    """The rows of a table, and the words of its texts.
+
+    Attributes:
+        texts: each text's words.
+        words: a row for each of those words in turn, with its text and its predictors. Surprisals are added to it.
+        word_of_row: for each row of the table, its word's index in `words`.
+    """
+
+    def __init__(self, source: str | Path | pd.DataFrame, options: ReadingTimeOptions) -> None:
+        self.options = options
+        table = Table(source, options.time_column or [options.word_column or "word", *TIME_COLUMNS], options)
+        columns = WordColumns.of(table, options, needs_word=options.stimuli is None)
+        names = [table.require(name, TIME_COLUMNS, "--time-column") for name in options.time_column or [None]]  # type: ignore[list-item]
+        self.frame = _rows_of(table)
+        self.times = {name: numbers(self.frame[name], options.decimal).to_numpy() for name in names}
+        self.participants = np.zeros(len(self.frame), int)
+        if columns.participant is not None:
+            self.participants = pd.factorize(cells_as_text(self.frame[columns.participant], required=True))[0]
+        self.has_participants = bool(self.participants.max() > 0)
+        self.lags = options.lags if options.lags is not None else 2 if self.has_participants else 3
+        self.log_times = self.has_participants if options.log_times is None else options.log_times
+
+        if options.stimuli is None:
+            self.texts, self.word_of_row = rebuild(self.frame, columns)
+            self._sources = [(table, self.frame, self.word_of_row)]
+        else:
+            self._use_stimuli(options.stimuli, table, columns)
+        self.words = self._describe_words()
+        self.surprisals: list[str] = []
+        for name in options.surprisal_column:
+            in_nats = options.unit == "nats" if options.unit else "nats" in name.lower()
+            self.add_surprisal(name, self._word_values(name) / (math.log(2) if in_nats else 1))
+
+    def _use_stimuli(self, path: str, table: Table, columns: WordColumns) -> None:
+        if columns.position is None:
+            raise InputError("With --stimuli, the reading times need a --position-column.")
+        stimuli = Table(path, [self.options.word_column or "word"], self.options)
+        find = stimuli.require
+        theirs = WordColumns(
+            find(self.options.word_column, ["word"], "--word-column"),
+            [find(name, [], "--text-id-column") for name in columns.text_id],
+            stimuli.find(None, [columns.position], "--position-column"),
+            None,
+        )
+        frame = _rows_of(stimuli)
+        self.texts, word_of_stimulus = rebuild(frame, theirs)
+        known = pd.Series(
+            word_of_stimulus, pd.MultiIndex.from_arrays([theirs.text_names(frame), theirs.positions(frame)])
+        )
+        wanted = pd.MultiIndex.from_arrays([columns.text_names(self.frame), columns.positions(self.frame)])
+        found = known[~known.index.duplicated()].reindex(wanted)
+        if found.isna().any():
+            name, place = found.index[found.isna()][0]
+            raise InputError(f"{path} has no position {place} in {describe(name)}.")
+        self.word_of_row = found.to_numpy(int)
+        if columns.word is not None:
+            ours, expected = cells_as_text(self.frame[columns.word]).to_numpy(), self._all_words()[self.word_of_row]
+            for row in np.flatnonzero(ours != expected)[:1]:
+                name, place = wanted[row]
+                raise InputError(
+                    f"Position {place} of {describe(name)} is {ours[row]!r}, but {expected[row]!r} in {path}."
+                )
+        self._sources = [(stimuli, frame, word_of_stimulus), (table, self.frame, self.word_of_row)]
+
+    def _all_words(self) -> np.ndarray:
+        return np.array([word for text in self.texts for word in text], object)
+
+    def _word_values(self, name: str) -> np.ndarray:
+        """A column of numbers that belong to words, from the stimuli if they have it."""
+        holders = (source for source in self._sources if source[0].find(None, [name], "its exact name"))
+        table, frame, word_of_row = next(holders, self._sources[-1])
+        by_word = numbers(frame[table.require(name, [], "")], self.options.decimal).groupby(word_of_row)
+        if (differ := by_word.max() - by_word.min() > 1e-9).any():
+            raise InputError(
+                f"Column {name!r} differs between rows of the word {self._all_words()[differ.idxmax()]!r}."
+            )
+        return by_word.first().reindex(range(sum(map(len, self.texts)))).to_numpy()
+
+    def _describe_words(self) -> pd.DataFrame:
+        words, name = self._all_words(), self.options.frequency_column
+        frame = pd.DataFrame({"text": np.repeat(np.arange(len(self.texts)), [len(text) for text in self.texts])})
+        frame["length"] = [len(regex.findall(r"\X", word)) for word in words]  # characters as a reader counts them
+        frame["frequency"] = self._word_values(name) if name else _zipf(words, self.options.language)
+        frame["punctuated"] = [bool(_PUNCTUATED.search(word)) for word in words]
+        frame["ends"] = [bool(_ENDS_SENTENCE.search(word)) for word in words]
+        frame = frame[frame.length > 0]  # a blank word is no word, so lags pass over it
+        sentences = frame.groupby(frame.groupby("text").ends.shift(fill_value=True).cumsum())
+        frame["sentence_position"] = sentences.cumcount() + 1
+        frame["edge"] = (frame.sentence_position == 1) | (sentences.cumcount(ascending=False) == 0)
+        return frame
+
+    def add_surprisal(self, name: str, bits: np.ndarray) -> None:
+        if name in self.surprisals:
+            raise InputError(f"{name} is given twice.")
+        self.surprisals.append(name)
+        self.words[f"surprisal_{name}"] = bits[self.words.index]
+
+    def lagged(self, *names: str) -> pd.DataFrame:
+        """Predictors at lags 0 to `lags`, for each row. Lags stay inside a text, and are taken before rows are dropped."""
+        texts = self.words.groupby("text")
+        columns = {f"{name}_lag{lag}": texts[name].shift(lag) for name in names for lag in range(self.lags + 1)}
+        return self.by_row(pd.DataFrame(columns))
+
+    def by_row(self, by_word: pd.DataFrame | pd.Series) -> pd.DataFrame:
+        return by_word.reindex(self.word_of_row).reset_index(drop=True)
+
+    def baseline(self) -> pd.DataFrame:
+        if self.has_participants:
+            return self.lagged("length", "frequency").assign(
+                sentence_position=self.by_row(self.words.sentence_position)
+            )
+        self.words["length_by_frequency"] = self.words.length * self.words.frequency
+        return self.lagged("length", "frequency", "length_by_frequency")
+
+    def exclusions(self, times: np.ndarray, predictors: pd.DataFrame) -> Iterator[tuple[str, np.ndarray]]:
+        """Each reason to drop rows, in the order in which they apply."""
+        options = self.options
+        yield "no time", np.isnan(times)
+        if self.log_times:
+            yield "time of 0 or less", times <= 0
+        if options.min_time is not None:
+            yield f"time below {options.min_time:g}", times < options.min_time
+        if options.max_time is not None:
+            yield f"time above {options.max_time:g}", times > options.max_time
+        if options.exclude_sentence_edges:
+            yield "sentence edge", self.by_row(self.words.edge).eq(True).to_numpy()
+        if options.exclude_punctuation:
+            yield "punctuation", self.by_row(self.words.punctuated).eq(True).to_numpy()
+        yield "no predictor at some lag", predictors.isna().any(axis=1).to_numpy()
+
+
+def _rows_of(table: Table) -> pd.DataFrame:
+    frame = table.frame()
+    if frame.empty:
+        raise InputError(f"{table.name} has no rows.")
+    return frame
+
+
+def _zipf(words: np.ndarray, language: str) -> list[float]:
+    import wordfreq
+
+    if language not in (languages := wordfreq.available_languages()):
+        raise InputError(
+            f"wordfreq has no language {language!r}, only {', '.join(sorted(languages))}. Or pass --frequency-column."
+        )
+    try:
+        return list(map(cache(lambda word: wordfreq.zipf_frequency(word, language)), words))
+    except ImportError as error:
+        raise InputError(f"Frequencies in {language!r} need `pip install 'wordfreq[cjk]'`.") from error

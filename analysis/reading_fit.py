@@ -1,0 +1,126 @@
+"""How well models' surprisals predict human reading times."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from statsmodels.stats.multitest import multipletests
+
+from ..errors import InputError
+from ..messages import log
+from ..table_writer import with_columns
+from .reading_data import ReadingData
+from .regression import Regression, clustered_mean
+from .settings import ReadingTimeOptions
+
+_COMPARISON_COLUMNS = ["time_column", "model", "against", "difference", "low", "high", "p_value", "p_holm"]
+
+
+@dataclass
+class ReadingFit:
+    """
+    Attributes:
+        results: for each model and time column, ΔLL per word with its interval, and the slopes in ms per bit.
+        comparisons: the paired test of ΔLL between each two models.
+        exclusions: how many rows each exclusion removed.
+        predictors: the input's rows with every predictor at every lag.
+    """
+
+    results: pd.DataFrame
+    comparisons: pd.DataFrame
+    exclusions: pd.DataFrame
+    predictors: pd.DataFrame
+
+
+def reading_times(
+    models: str | Path | Sequence[str | Path] | Mapping[str, Any], data: str | Path | pd.DataFrame, **options: Any
+) -> ReadingFit:
+    """Compare language models on a table of reading times, with word means or with a row a participant and word.
+
+    `models` are names, or a mapping from labels to names or loaded models. The keywords are the fields of
+    `ReadingTimeOptions`.
+    """
+    settings = ReadingTimeOptions.parse(options)
+    models = [models] if isinstance(models, str | Path) else models
+    named = list(models.items()) if isinstance(models, Mapping) else [(str(model), model) for model in models]
+    if not named and not settings.surprisal_column:
+        raise InputError("Name a model, or a column of ready surprisals with --surprisal-column.")
+    reading = ReadingData(data, settings)
+    for name, model in named:
+        log.info("Scoring with %s.", name)
+        reading.add_surprisal(name, _word_bits(model, reading.texts, settings))
+
+    baseline = reading.baseline()
+    surprisals = {name: reading.lagged(f"surprisal_{name}") for name in reading.surprisals}
+    predictors = pd.concat([baseline, *surprisals.values()], axis=1)
+    results, comparisons, exclusions, included = [], [], [], {}
+    for column, times in reading.times.items():
+        kept = np.ones(len(times), bool)
+        for reason, dropped in reading.exclusions(times, predictors):
+            exclusions.append({"time_column": column, "reason": reason, "rows": int((kept & dropped).sum())})
+            log.info("Excluded from %s, %s: %s rows.", column, reason, f"{exclusions[-1]['rows']:,}")
+            kept &= ~dropped
+        fits, tests = _fit(reading, times[kept], kept, baseline, surprisals)
+        results += [{"model": fit.pop("model"), "time_column": column, **fit} for fit in fits]
+        comparisons += [[column, *test] for test in tests]
+        included[f"included_{column}"] = kept
+    table = with_columns(reading.frame.assign(**reading.times), {**predictors, **included})
+    return ReadingFit(
+        pd.DataFrame(results), pd.DataFrame(comparisons, columns=_COMPARISON_COLUMNS), pd.DataFrame(exclusions), table
+    )
+
+
+def _word_bits(model: Any, texts: list[list[str]], options: ReadingTimeOptions) -> np.ndarray:
+    from .surprisal_tables import load_scorer  # ready surprisals need no torch
+
+    parts = []
+    for words, text in zip(texts, load_scorer(model, None, options).score(texts, options.word_separator), strict=True):
+        shares = text.word_shares(len(words))
+        parts.append(np.where(shares.sum(1) > 0, text.surprisal(shares, options.boundary_correction), np.nan))
+    return np.concatenate(parts) / np.log(2)
+
+
+def _fit(
+    reading: ReadingData,
+    times: np.ndarray,
+    kept: np.ndarray,
+    baseline: pd.DataFrame,
+    surprisals: dict[str, pd.DataFrame],
+) -> tuple[list[dict[str, Any]], list[list[Any]]]:
+    """Each model's fit and each pair's test, all on the same rows and folds."""
+    options, words, lags = reading.options, reading.word_of_row[kept], reading.lags + 1
+    units = np.unique(reading.words.text[words] if options.fold_by == "text" else words, return_inverse=True)[1]
+    count, distinct = len(set(units)), len(set(words))
+    if distinct < 2 * (baseline.shape[1] + lags + 1) or times.min() == times.max():
+        raise InputError(
+            f"The {distinct} words left after the exclusions are too few, or their times are all the same."
+        )
+    if count < options.folds:
+        raise InputError(
+            f"{options.folds} folds need as many {options.fold_by}s, and there are {count}. Lower --folds."
+        )
+    folds = (np.random.default_rng(options.seed).permutation(count) % options.folds)[units]
+    participants = np.unique(reading.participants[kept], return_inverse=True)[1]
+    outcome, to_ms = (np.log(times), times.mean()) if reading.log_times else (times, 1.0)
+
+    base = baseline.to_numpy(float)[kept]
+    base_likelihood = Regression(base, outcome, participants).held_out_likelihood(folds)
+    fits, gains = [], {}
+    for name, columns in surprisals.items():
+        regression = Regression(np.hstack([base, columns.to_numpy(float)[kept]]), outcome, participants)
+        gains[name] = regression.held_out_likelihood(folds) - base_likelihood
+        gain, (slopes, error) = clustered_mean(gains[name], units), regression.slopes(lags, units)
+        fits.append(
+            {"model": name, "rows": len(times), "delta_ll": gain.mean, "delta_ll_low": gain.low}
+            | {"delta_ll_high": gain.high, "p_value": gain.p_greater}
+            | {"slope_sum": slopes.sum() * to_ms, "slope_sum_se": error * to_ms}
+            | {f"slope_lag{lag}": slope * to_ms for lag, slope in enumerate(slopes)}
+        )
+    pairs = {pair: clustered_mean(gains[pair[0]] - gains[pair[1]], units) for pair in combinations(gains, 2)}
+    holm = multipletests([test.p_two_sided for test in pairs.values()], method="holm")[1] if pairs else []
+    tests = [[*pair, *test[:3], test.p_two_sided, p] for (pair, test), p in zip(pairs.items(), holm, strict=True)]
+    return fits, tests

@@ -1,0 +1,89 @@
+"""The options of the analysis commands."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from ..options import Count, InputOptions, NotNegative, Seed, Whole, doc
+
+MAX_SAMPLES = 100_000
+
+
+class ScoringOptions(InputOptions, kw_only=True, frozen=True):
+    """How a language model scores texts."""
+
+    samples: Annotated[int, Meta(ge=1, le=MAX_SAMPLES), doc("Noise samples to average over, for a noisy model.")] = 100
+    seed: Annotated[Seed, doc("Seed of the noise, and of any folds.")] = 0
+    window: Annotated[Count | None, doc("Tokens seen at once. The default is the model's training context.")] = None
+    stride: Annotated[Count | None, doc("Tokens that a window moves by. The default is half of it.")] = None
+    context_words: Annotated[Whole | None, doc("Let each word see only this many words before it.")] = None
+    start_token: Annotated[bool, doc("Put a start token first, so that the first word is scored.")] = True
+    boundary_correction: Annotated[bool, doc("Charge the space after a word to that word.")] = True
+    batch_size: Annotated[Count | None, doc("Most windows in a batch, for a model without noise.")] = None
+    precision: Annotated[
+        Literal["auto", "fp32"], doc("auto takes bf16 for a model whose noise hides the rounding.")
+    ] = "auto"
+
+
+class WordTableOptions(ScoringOptions, kw_only=True, frozen=True):
+    """How a table with a word a row makes up texts."""
+
+    word_column: Annotated[str | None, doc("Column of the words. The default is word.")] = None
+    text_id_column: Annotated[list[str], doc("Columns that together identify a text. The default is text_id.")] = []
+    position_column: Annotated[str | None, doc("Column of a word's place in its text. The default is position.")] = None
+    participant_column: Annotated[str | None, doc("Column of the participant, if words repeat for each.")] = None
+    word_separator: Annotated[
+        str | None, doc("What stands between all rows. By default a space, except at punctuation and unspaced scripts.")
+    ] = None
+
+
+class SurprisalOptions(WordTableOptions, kw_only=True, frozen=True):
+    text_column: Annotated[str | None, doc("Column of the texts, in a table with a text a row.")] = None
+    level: Annotated[Literal["word", "token"], doc("Give a row for each word or each token.")] = "word"
+    region_column: Annotated[str | None, doc("Sum the words of each text over the regions in this column.")] = None
+    unit: Annotated[Literal["bits", "nats"], doc("Unit of surprisal and entropy.")] = "bits"
+    entropy: Annotated[bool, doc("Add the entropy of the prediction before and after each row.")] = False
+
+
+class ReadingTimeOptions(WordTableOptions, kw_only=True, frozen=True):
+    time_column: Annotated[list[str], doc("Columns of reading times in ms. The default is time or rt.")] = []
+    stimuli: Annotated[str | None, doc("Table with every word of the texts, if the data omits some.")] = None
+    surprisal_column: Annotated[list[str], doc("Columns of ready surprisals, beside or instead of models.")] = []
+    unit: Annotated[
+        Literal["bits", "nats"] | None,
+        doc("Unit of ready surprisals. The default is bits, unless the name has 'nats'."),
+    ] = None
+    frequency_column: Annotated[str | None, doc("Column of (log) frequencies, instead of wordfreq's.")] = None
+    language: Annotated[str, doc("Language of wordfreq's frequencies.")] = "en"
+    lags: Annotated[Whole | None, doc("Earlier words that predict a time. The default is 3; 2 with participants.")] = (
+        None
+    )
+    log_times: Annotated[bool | None, doc("Model log times. This is the default with participants.")] = None
+    min_time: Annotated[NotNegative | None, doc("Exclude shorter times.")] = None
+    max_time: Annotated[NotNegative | None, doc("Exclude longer times.")] = None
+    exclude_sentence_edges: Annotated[bool, doc("Exclude the first and the last word of each sentence.")] = False
+    exclude_punctuation: Annotated[bool, doc("Exclude words that begin or end with punctuation.")] = False
+    folds: Annotated[int, Meta(ge=2), doc("Folds of the cross-validation.")] = 10
+    fold_by: Annotated[Literal["word", "text"], doc("The unit of the folds, intervals and tests.")] = "word"
+    decimal: Annotated[Literal[".", ","] | None, doc("Decimal mark, where that is ambiguous.")] = None
+
+
+class PredictOptions(InputOptions, kw_only=True, frozen=True):
+    text_column: Annotated[str | None, doc("Column of the texts.")] = None
+    pair_column: Annotated[str | None, doc("Column of the second text of a pair.")] = None
+    all_scores: Annotated[bool, doc("Add a column with the probability of each label.")] = False
+
+
+class InspectOptions(ScoringOptions, kw_only=True, frozen=True):
+    text: Annotated[str | None, doc("Plain text to colour and to measure attention on, instead of a built-in one.")] = (
+        None
+    )
+    prompts: Annotated[str | None, doc("Table of labelled prompts, for the geometry of language models.")] = None
+    data: Annotated[str | None, doc("Table of texts for classifiers. With labels it gives a reliability diagram.")] = (
+        None
+    )
+    text_column: Annotated[str | None, doc("Column of the prompts or the texts.")] = None
+    pair_column: Annotated[str | None, doc("Column of the second text of a pair.")] = None
+    label_column: Annotated[str | None, doc("Column of the labels.")] = None
+    label_value: Annotated[list[str], doc("Labels of prompts that form one class, against all others.")] = []
+    label_separator: Annotated[str | None, doc("What separates several labels in a cell.")] = None

@@ -1,0 +1,116 @@
+"""Rebuilding texts from a table with a word a row, in which participants may repeat, reorder and omit words."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ..errors import InputError
+from ..table_reader import Table, as_text, numbers
+from .settings import WordTableOptions
+
+PARTICIPANT_COLUMNS = ("participant", "participant_id", "subject", "subject_id", "subj", "workerid")
+CHUNK = 20_000  # rows
+
+
+class Texts(NamedTuple):
+    words: list[list[str]]  # of each text
+    rows: np.ndarray  # for each row of the table, its word's index among the words of all texts in turn
+
+
+@dataclass
+class WordColumns:
+    word: str | None
+    text_id: list[str]
+    position: str | None
+    participant: str | None
+
+    @classmethod
+    def of(cls, table: Table, options: WordTableOptions, needs_word: bool = True) -> "WordColumns":
+        find_word = table.require if needs_word else table.find
+        text_id = [table.find(name, ["text_id"], "--text-id-column") for name in options.text_id_column or [None]]  # type: ignore[list-item]
+        return cls(
+            find_word(options.word_column, ["word"], "--word-column"),
+            [name for name in text_id if name is not None],
+            table.find(options.position_column, ["position"], "--position-column"),
+            table.find(options.participant_column, PARTICIPANT_COLUMNS, "--participant-column"),
+        )
+
+    def text_names(self, frame: pd.DataFrame) -> pd.Series:
+        """The text of each row, as a string."""
+        parts = [cells_as_text(frame[name], required=True) for name in self.text_id]
+        return parts[0].str.cat(parts[1:], sep="\x1f") if parts else pd.Series("", frame.index)
+
+    def positions(self, frame: pd.DataFrame) -> pd.Series:
+        """The place of each row in its text: as the table gives it, or else by the order of the rows, from 1."""
+        if self.position is None:
+            if self.participant is not None and cells_as_text(frame[self.participant]).nunique() > 1:
+                raise InputError(
+                    f"The words repeat for each {self.participant!r}, so the order of the rows does not give the "
+                    "texts. Name the column of each word's place in its text with --position-column."
+                )
+            return frame.groupby(self.text_names(frame), sort=False).cumcount() + 1
+        places = numbers(frame[self.position], ".")
+        if (wrong := places.isna() | (places % 1 != 0)).any():
+            raise InputError(
+                f"Column {self.position!r} holds {frame[self.position][wrong].iloc[0]!r}, not a whole number."
+            )
+        return places.astype(int)
+
+
+def cells_as_text(column: pd.Series, required: bool = False) -> pd.Series:
+    codes, cells = pd.factorize(column, use_na_sentinel=False)
+    texts = pd.Series(np.array([as_text(cell).strip() for cell in cells], object)[codes], column.index, dtype=object)
+    if required and (texts == "").any():
+        raise InputError(f"Column {column.name!r} is empty in data row {(texts == '').idxmax() + 1}. Fill it in.")
+    return texts
+
+
+def describe(name: str) -> str:
+    return f"text {name.replace(chr(31), ', ')!r}" if name else "the text"
+
+
+def rebuild(frame: pd.DataFrame, columns: WordColumns) -> Texts:
+    """The texts of a word table. A gap, or two words at one place, is an error: either would give a wrong context."""
+    codes, names = pd.factorize(columns.text_names(frame))
+    places = pd.DataFrame(
+        {"text": codes, "place": columns.positions(frame), "word": cells_as_text(frame[columns.word])}
+    )
+    distinct = places.drop_duplicates().sort_values(["text", "place"], kind="stable")
+    if (twice := distinct.duplicated(["text", "place"], keep=False)).any():
+        one, other = distinct[twice].head(2).itertuples()
+        raise InputError(
+            f"Position {one.place} of {describe(names[one.text])} has both {one.word!r} and {other.word!r}. "
+            "If these are different texts, name all the columns that identify one with --text-id-column."
+        )
+    expected = distinct.groupby("text").cumcount() + min(distinct.place.min(), 1)
+    if (gaps := distinct.place != expected).any():
+        raise InputError(
+            f"No row has position {expected[gaps].iloc[0]} of {describe(names[distinct.text[gaps].iloc[0]])}, so the "
+            "context of later words is unknown. Positions count from 0 or 1 in each text. `reading-times` can take "
+            "the whole texts from --stimuli."
+        )
+    words = [part.tolist() for part in np.split(distinct.word.to_numpy(), np.flatnonzero(np.diff(distinct.text)) + 1)]
+    return Texts(words, places.groupby(["text", "place"]).ngroup().to_numpy())
+
+
+def whole_text_chunks(table: Table, columns: WordColumns) -> Iterator[pd.DataFrame]:
+    """The rows in order, in chunks that split no text. They are small if each text's rows stand together."""
+    indices = [table.columns.index(name) for name in columns.text_id]
+
+    def keyed() -> Iterator[tuple[int, int, object]]:
+        for number, row in enumerate(table.rows()):
+            yield number, hash(tuple(as_text(row[index]).strip() for index in indices)), row
+
+    last_rows = {key: number for number, key, _ in keyed()}
+    rows, end = [], 0
+    for number, key, row in keyed():
+        rows.append(row)
+        end = max(end, last_rows.get(key, 0))
+        if number == end and len(rows) >= CHUNK:
+            yield table.frame(rows).set_axis(range(number + 1 - len(rows), number + 1))
+            rows = []
+    if rows:
+        yield table.frame(rows).set_axis(range(end + 1 - len(rows), end + 1))

@@ -1,0 +1,121 @@
+"""The parser of `cogformers`, and how it ends. Nothing heavy is imported until the arguments have been checked."""
+
+import argparse
+import gc
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..analysis.settings import InspectOptions, PredictOptions, ReadingTimeOptions, SurprisalOptions
+from ..errors import InputError
+from ..options import Options, suggestion
+from ..train.settings import ClassifierOptions, LMOptions, StudyOptions
+from . import commands
+from .arguments import add_options, given_options
+
+_TABLE = "File to write instead of standard output: .tsv, .csv, .jsonl, .parquet or .xlsx."
+_RUN = "Folder for the model. The same command resumes there."
+_MODEL = "A folder, or a name on the Hub."
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("cogformers", description="Transformers with human-like resource limits.")
+    top = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(parent: Any, name: str, run: Callable[..., None], options: type[Options] = Options) -> Any:
+        made = parent.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
+        made.set_defaults(run=run, options=options, parser=made)
+        made_commands.append(made)
+        return made.add_argument
+
+    made_commands: list[argparse.ArgumentParser] = []
+    add = command(top, "demo", commands.demo)
+    add("--output", default="cogformers-demo", metavar="DIR", help="Folder for the models and the report.")
+
+    train = top.add_parser("train", help="Train a language model or a classifier.")
+    models = train.add_subparsers(title="models", metavar="MODEL", required=True)
+    add = command(models, "lm", commands.train_lm, LMOptions)
+    paths = {"nargs": "+", "action": "extend", "metavar": "PATH"}
+    add("--data", required=True, help="Text files, tables, folders of them, or a Hub data set.", **paths)
+    add("--validation", default=[], help="By default the end of the training data is held out.", **paths)
+    add("--output", required=True, metavar="DIR", help=_RUN)
+
+    add = command(models, "classifier", commands.train_classifier, ClassifierOptions)
+    add("--data", required=True, metavar="PATH", help="A table, a folder with train.csv and so on, or a Hub data set.")
+    add("--validation", metavar="PATH", help="By default a stratified share of the training data is held out.")
+    add("--test", metavar="PATH", help="Scored once, at the end.")
+    add("--output", required=True, metavar="DIR", help=_RUN)
+
+    add = command(top, "predict", commands.predict, PredictOptions)
+    add("model", metavar="MODEL", help=_MODEL)
+    add("path", metavar="PATH", help="A table, or plain text with a text a line.")
+    add("--output", metavar="FILE", help=_TABLE)
+    add("--explain", action="store_true", help="Show each token's budget and signals, here and as an HTML page.")
+    add("--explain-rows", type=int, default=20, metavar="N", help="Rows to explain. The default is the first 20.")
+    add("--html", metavar="FILE", help="The page to write. The default is named after the output or the input.")
+
+    add = command(top, "surprisal", commands.surprisal, SurprisalOptions)
+    add("model", metavar="MODEL", help=_MODEL)
+    add("path", metavar="PATH", help="Plain text with a text a line, or a table with a text or a word a row.")
+    add("--output", metavar="FILE", help=_TABLE)
+
+    add = command(top, "reading-times", commands.reading_times, ReadingTimeOptions)
+    add("models", nargs="*", metavar="MODEL", help=_MODEL)
+    add("--data", required=True, metavar="PATH", help="A table with a row a word, or a row a participant and word.")
+    add("--output", metavar="FILE", help=_TABLE)
+    add("--comparisons", metavar="FILE", help="Also write the paired tests between models.")
+    add("--predictors", metavar="FILE", help="Also write the rows with all their predictors, for use in R.")
+
+    add = command(top, "inspect", commands.inspect, InspectOptions)
+    add("models", nargs="+", metavar="MODEL", help=_MODEL)
+    add("--output", required=True, metavar="DIR", help="Folder for report.html, its tables and its figures.")
+
+    add = command(top, "study", commands.study, StudyOptions)
+    add("file", metavar="FILE", help="The study, in YAML.")
+    add("--output", metavar="DIR", help="Folder for the results. The same command continues there.")
+    add("--dry-run", action="store_true", help="List the runs, and do none.")
+
+    add = command(top, "push", commands.push)
+    add("folder", metavar="DIR", help="A saved model.")
+    add("repository", metavar="REPO", help="OWNER/NAME")
+    add("--public", action="store_true", help="Make a new repository public.")
+
+    for made in made_commands:
+        add_options(made, made.get_default("options"))
+    return parser
+
+
+def run(argv: Sequence[str]) -> None:
+    args, unknown = build_parser().parse_known_args(argv or ["--help"])
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        hint = suggestion(flag, args.parser._option_string_actions)
+        if "arguments" in args and flag.startswith("--"):
+            hint += " Fields of TrainingArguments go after --set, as NAME=VALUE."
+        raise InputError(f"{args.parser.prog} does not take {flag}.{hint}")
+    args.run(args, given_options(args, args.options))
+
+
+def main() -> None:
+    first = os.environ.get("RANK", "0") == "0"
+    log = logging.getLogger("cogformers")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO if first else logging.ERROR)
+    log.propagate = False
+    for name, value in (("TRANSFORMERS_VERBOSITY", "error"), ("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")):
+        os.environ.setdefault(name, value)
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    gc.set_threshold(50_000)  # importing the libraries makes a million objects, and none of them is garbage
+    try:
+        run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains when it flushes
+        sys.exit(141)
+    except (InputError, OSError) as error:
+        sys.exit(f"Error: {error}" if first else 1)
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        sys.exit(130)

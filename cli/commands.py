@@ -1,0 +1,150 @@
+"""Each command: check its paths, call its Python function, and print the result."""
+
+import csv
+import logging
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from .. import analysis, train
+from ..errors import InputError
+from ..files import check_output, is_on_hub, require_file, write_text
+
+log = logging.getLogger("cogformers")
+Keywords = dict[str, Any]
+
+
+def _check_models(*names: str | None) -> None:
+    """Refuse a mistyped path before torch is imported, then import it, without transformers' own progress bars."""
+    for name in filter(None, names):
+        if not is_on_hub(name) and not Path(name).is_dir():
+            raise InputError(f"{name} is a file, and a model is a folder.")
+    from transformers.utils import logging as transformers_logging
+
+    transformers_logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
+
+
+def _check_training(data: list[str | None], options: Keywords) -> None:
+    for name in filter(None, data):
+        is_on_hub(name, needs_owner=True)
+    _check_models(options.get("from_model"), options.get("tokenizer"))
+
+
+def _write(table: Any, output: str | None) -> None:
+    from ..table_writer import write_table
+
+    write_table(table, output)
+
+
+def _report_run(output: str, results: dict[str, float], shown: list[str], auto_class: str) -> None:
+    log.info("%s", ", ".join(f"{name} {results[name]:.4g}" for name in shown if name in results))
+    log.info("The model is in %s. To load it:\n", output)
+    log.info("    from transformers import %s", auto_class)
+    log.info("    model = %s.from_pretrained(%r, trust_remote_code=True)", auto_class, output)
+
+
+def demo(args: Namespace, options: Keywords) -> None:
+    """Train both models for a minute, offline, and show what they learned."""
+    _check_models()
+    from .display import show_demo
+
+    show_demo(train.run_demo(args.output))
+
+
+def train_lm(args: Namespace, options: Keywords) -> None:
+    """Train WMGPT2, a GPT-2 that remembers with noise, on text."""
+    _check_training([*args.data, *args.validation], options)
+    results = train.train_lm(args.data, args.output, args.validation, **options)
+    _report_run(
+        args.output, results, ["eval_perplexity", "eval_precision_cost", "eval_decay_mean"], "AutoModelForCausalLM"
+    )
+
+
+def train_classifier(args: Namespace, options: Keywords) -> None:
+    """Train the TCA-RMS-CLT classifier on a table of texts and labels."""
+    _check_training([args.data, args.validation, args.test], options)
+    results = train.train_classifier(args.data, args.output, args.validation, args.test, **options)
+    shown = [f"{split}_{name}" for split in ("eval", "test") for name in ("accuracy", "macro_f1")]
+    _report_run(args.output, results, shown, "AutoModelForSequenceClassification")
+
+
+def predict(args: Namespace, options: Keywords) -> None:
+    """Label each row of a file with a classifier."""
+    page = Path(args.html or Path(args.output or Path(args.path).name).with_suffix(".explained.html"))
+    check_output(args.output, [require_file(args.path)])
+    check_output(page, [args.path, args.output])
+    _check_models(args.model)
+    _write(analysis.predict_chunks(args.model, args.path, **options), args.output)
+    if args.explain or args.html:
+        from ..analysis.predictions import explanation_page
+        from .display import show_explanation
+
+        explanation = analysis.explain(args.model, args.path, rows=max(args.explain_rows, 1), **options)
+        show_explanation(explanation, stderr=True)
+        write_text(page, explanation_page(explanation))
+        log.info("The page is %s", page)
+
+
+def surprisal(args: Namespace, options: Keywords) -> None:
+    """Give each word's surprisal under a causal language model."""
+    check_output(args.output, [require_file(args.path)])
+    _check_models(args.model)
+    _write(analysis.surprisal_chunks(args.model, args.path, **options), args.output)
+
+
+def reading_times(args: Namespace, options: Keywords) -> None:
+    """Compare how well models' surprisals predict reading times."""
+    inputs = [require_file(path) for path in (args.data, options.get("stimuli")) if path]
+    outputs = [path for path in (args.output, args.comparisons, args.predictors) if path]
+    if len({Path(path).resolve() for path in outputs}) < len(outputs):
+        raise InputError("--output, --comparisons and --predictors must be different files.")
+    for output in outputs:
+        check_output(output, inputs)
+    if args.models:
+        _check_models(*args.models)
+    fit = analysis.reading_times(args.models, args.data, **options)
+    for test in fit.comparisons.itertuples(index=False):
+        log.info("%s: %s less %s is %.5f (%.5f to %.5f), p = %.3g, and %.3g after Holm.", *test)
+    for table, path in ((fit.comparisons, args.comparisons), (fit.predictors, args.predictors)):
+        if path:
+            _write(table, path)
+    _write(fit.results, args.output)
+
+
+def inspect(args: Namespace, options: Keywords) -> None:
+    """Write an HTML report on what models have learned."""
+    for name in ("text", "prompts", "data"):
+        if name in options:
+            require_file(options[name])
+    _check_models(*args.models)
+    log.info("The report is %s", analysis.inspect_models(args.models, args.output, **options))
+
+
+def study(args: Namespace, options: Keywords) -> None:
+    """Run a grid of data sets, conditions and seeds, and write its statistics."""
+    from ..train.study_file import Run, read_study
+
+    runs = read_study(args.file).runs()
+    if args.dry_run:
+        csv.writer(sys.stdout, delimiter="\t", lineterminator="\n").writerows([Run._fields, *runs])
+        return
+    if args.output is None:
+        raise InputError("Name the folder for the results with --output.")
+    _check_models()
+    if (results := train.run_study(args.file, args.output, **options)) is None:
+        return
+    if results.contrasts.note.str.contains("Too few").any():
+        log.warning("Some contrasts have too few seeds to reach significance. contrasts.tsv marks them.")
+    log.info("The report is %s", results.report)
+    if failed := int((results.runs.status != "done").sum()):
+        raise InputError(
+            f"{failed} of {len(results.runs)} runs failed. runs.tsv says why, and the same command retries."
+        )
+
+
+def push(args: Namespace, options: Keywords) -> None:
+    """Push a saved model to the Hub, with its code and a card."""
+    if not Path(args.folder).is_dir():
+        raise InputError(f"There is no folder {args.folder}.")
+    log.info("Pushed to %s", train.push(args.folder, args.repository, args.public))

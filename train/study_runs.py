@@ -1,0 +1,177 @@
+"""A study's data, and what a worker process does with it."""
+
+import logging
+import os
+import pickle
+import shutil
+import signal
+import threading
+import time
+from dataclasses import dataclass
+from functools import lru_cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+import transformers
+from filelock import FileLock
+
+from ..analysis.classification import mean_budgets
+from ..analysis.reading_data import ReadingData
+from ..analysis.settings import ReadingTimeOptions
+from ..errors import InputError
+from ..files import digest, read_json, write_json
+from ..loading import WMGPT2Model
+from ..messages import log
+from ..options import field_name
+from . import classifier, lm
+from .labelled import LabelledData
+from .run import settings_identity
+from .settings import ADAPTIVE_TWINS, ClassifierOptions, LMOptions
+from .study_file import Run, Study, located, safe_name
+
+_TIMING = ("runtime", "per_second", "preparation_time", "epoch", "total_flos", "train_loss")
+_LIBRARIES = ("cogformers", "torch", "transformers", "accelerate", "tokenizers", "datasets")
+
+
+def library_versions() -> dict[str, str]:
+    return {name: version(name) for name in _LIBRARIES}
+
+
+@dataclass
+class StudyData:
+    """One data set of a study with its settings, read once for all its runs."""
+
+    study: Study
+    settings: dict[str, Any]
+    data: Any
+    reading: dict[str, dict[str, Any]]
+    identity: dict[str, Any]
+
+    @classmethod
+    def read(cls, study: Study, name: str, base: Path, trust_remote_code: bool) -> "StudyData":
+        written = {
+            field_name(key): value for part in (study.settings, study.datasets[name]) for key, value in part.items()
+        }
+        settings = located(written, base) | {"trust_remote_code": trust_remote_code}
+        train, validation, test = (settings.pop(split, None) for split in ("data", "validation", "test"))
+        options: Any
+        if study.task == "lm":
+            if test is not None:
+                raise InputError("A study of task lm scores `validation`, and has no `test`.")
+            options = LMOptions.parse(settings)
+            data: Any = lm.LMData(train, validation or (), lm.complete(options))
+        else:
+            options = classifier.check(ClassifierOptions.parse(settings))
+            data = LabelledData(train, validation, test, options)
+        locked = settings_identity(options) | {key: written.get(key) for key in ("from_model", "tokenizer")}
+        del locked["seed"]
+        reading = {corpus: located(entry, base) for corpus, entry in study.reading_times.items()}
+        corpora = {corpus: _reading_identity(entry) for corpus, entry in reading.items()}
+        return cls(
+            study, settings, data, reading, {"records": data.identity, "settings": locked, "reading_times": corpora}
+        )
+
+    def tokenise(self, cache: Path) -> None:
+        _ = self.data.prepare(cache) if self.study.task == "lm" else self.data.tokenized
+
+    def train(self, run: Run, folder: Path) -> dict[str, Any]:
+        """Do a run, and return what the study keeps of it."""
+        settings = self.settings | self.study.variants()[run.condition] | {"seed": run.seed}
+        if self.study.task == "lm":
+            return self._train_lm(run, folder, lm.complete(LMOptions.parse(settings)))
+        budgets = None
+        if twin := ADAPTIVE_TWINS.get(run.condition):
+            budgets = read_json(run._replace(condition=twin).result_file(folder)).get("budgets")
+            if budgets is None:
+                raise InputError(f"Its adaptive twin, {twin}, failed.")
+        results = classifier.fit(self.data, run.folder(folder), ClassifierOptions.parse(settings), budgets)
+        split, prefix = ("test", "test_") if "test" in self.data.splits else ("validation", "eval_")
+        metrics = _metrics({name: value for name, value in results.items() if name not in self.data.counts}, prefix)
+        return {"split": split, "metrics": metrics, "budgets": mean_budgets(results, "eval_")}
+
+    def _train_lm(self, run: Run, folder: Path, options: LMOptions) -> dict[str, Any]:
+        from ..analysis.reading_fit import reading_times
+
+        metrics = _metrics(lm.fit(self.data, run.folder(folder), options, cache_folder(folder, run.dataset)), "eval_")
+        result: dict[str, Any] = {"split": "validation", "metrics": metrics}
+        if options.noise:
+            result["decay"] = WMGPT2Model.from_pretrained(run.folder(folder)).decay_rates().tolist()
+        else:
+            metrics |= {name: None for name in metrics if name.startswith(("decay_", "precision_"))}
+        for corpus, entry in self.reading.items():
+            fits = reading_times(run.folder(folder), **entry).results
+            for fit in fits.itertuples():
+                metrics[f"delta_ll_{corpus}" + f"_{fit.time_column}" * (len(fits) > 1)] = fit.delta_ll
+        return result
+
+
+def _metrics(results: dict[str, float], prefix: str) -> dict[str, Any]:
+    kept = (name for name in results if name.startswith(prefix) and not name.endswith(_TIMING))
+    return {name.removeprefix(prefix): results[name] for name in kept}
+
+
+def _reading_identity(entry: dict[str, Any]) -> dict[str, Any]:
+    options = ReadingTimeOptions.parse({name: value for name, value in entry.items() if name != "data"})
+    reading = ReadingData(entry["data"], options)
+    records = [
+        reading.texts,
+        reading.words.to_dict("list"),
+        reading.word_of_row.tolist(),
+        reading.participants.tolist(),
+    ]
+    times = [column.tolist() for column in reading.times.values()]
+    return options.chosen() | {"stimuli": None, "records": digest([*records, times])}
+
+
+def cache_folder(study: Path, dataset: str) -> Path:
+    return study / ".cache" / safe_name(dataset)
+
+
+def is_done(run: Run, folder: Path) -> bool:
+    return run.result_file(folder).exists() and "metrics" in read_json(run.result_file(folder))
+
+
+def start_worker(threads: int) -> None:
+    torch.set_num_threads(threads)
+    log.setLevel(logging.ERROR)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the study stops its workers itself
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    """A killed study must not leave its workers running."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+@lru_cache(maxsize=1)
+def _unpickled(path: Path) -> StudyData:
+    return pickle.loads(path.read_bytes())  # written moments ago by the study that started this worker
+
+
+def work(data: Path, runs: list[Run], folder: Path, keep_weights: bool) -> list[Run]:
+    """Do runs in turn. Each leaves its metrics, or else its error, in a file of its own."""
+    for run in runs:
+        run.folder(folder).parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(run.folder(folder).with_suffix(".lock")):
+            if is_done(run, folder):  # by another command meanwhile
+                continue
+            start = time.perf_counter()
+            try:
+                result = _unpickled(data).train(run, folder)
+            except OSError:  # a full disk is no result of the run
+                raise
+            except Exception as error:
+                result = {"error": str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"}
+            notes = {"seconds": time.perf_counter() - start, "threads": torch.get_num_threads()}
+            write_json(run.result_file(folder), result | notes | {"libraries": library_versions()})
+            if "metrics" in result and not keep_weights:
+                shutil.rmtree(run.folder(folder))
+    return runs
