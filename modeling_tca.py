@@ -425,16 +425,16 @@ class TCAForSequenceClassification(TCAPreTrainedModel):
         real = torch.ones_like(hidden[..., :1]) if attention_mask is None else attention_mask[..., None].to(hidden)
         pooled = (hidden * real).sum(1) / real.sum(1).clamp(min=1)
         logits = self.bert.classifier(self.dropout(pooled).to(body.last_hidden_state.dtype))
-        loss = None if labels is None else self._loss(_exact(logits), labels.to(logits.device))
+        loss = None if labels is None else self.label_loss(logits, labels)
         details = body.hidden_states, body.attentions, body.budgets, body.signals, body.diagnostics
         return self._finish(TCAClassifierOutput(loss, logits, *details), return_dict)
 
-    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        config = self.config
+    def label_loss(self, logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
+        config, logits, labels = self.config, _exact(logits), labels.to(logits.device)
         if config.problem_type is None:  # as BERT decides it; pipelines read it to choose between softmax and sigmoid
             kind = "multi_label" if labels.shape == logits.shape else "single_label"
             config.problem_type = "regression" if config.num_labels == 1 else f"{kind}_classification"
         if config.problem_type == "single_label_classification":
-            return F.cross_entropy(logits, labels.flatten())
+            return F.cross_entropy(logits, labels.flatten(), reduction=reduction)
         loss = F.mse_loss if config.problem_type == "regression" else F.binary_cross_entropy_with_logits
-        return loss(logits, labels.view_as(logits).to(logits.dtype))
+        return loss(logits, labels.view_as(logits).to(logits.dtype), reduction=reduction)

@@ -49,6 +49,11 @@ def _is_blank(row: Row) -> bool:
     return not (row and as_text(row[0]).strip()) and not any(as_text(cell).strip() for cell in row)
 
 
+def _width(header: Row) -> int:
+    """The number of columns, without the empty ones that spreadsheets leave at the end."""
+    return max(index for index, cell in enumerate(header, 1) if as_text(cell).strip())
+
+
 class Table:
     """A table in a file or a DataFrame, read a chunk at a time.
 
@@ -113,9 +118,7 @@ class Table:
 
     def _set_body(self, header: Row, rows: Callable[[], Iterable[Row]]) -> None:
         """Take the rows under a header, without blank ones and with short ones filled up."""
-        names = [as_text(cell) for cell in header]
-        while not names[-1].strip():
-            names.pop()
+        names = [as_text(cell) for cell in header[: _width(header)]]
 
         def body() -> Iterator[Row]:
             for number, row in enumerate(rows(), 1):
@@ -206,7 +209,7 @@ class Table:
         elif quoted_header:
             dialect = _ESCAPED if not _fits(parse(_DOUBLED)) and _fits(parse(_ESCAPED)) else _DOUBLED
         else:
-            dialect = self._choose_quoting(parse, len(names)) if delimiter == "\t" else _DOUBLED
+            dialect = self._choose_quoting(parse, _width(names)) if delimiter == "\t" else _DOUBLED
         if quoted_header and all(len(row) == len(names) + 1 and row[0].isdigit() for row in parse(dialect) if row):
             names = ["", *names]  # R leaves the column of row names without a header
         self._set_body(names, partial(parse, dialect))

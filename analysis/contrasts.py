@@ -1,5 +1,6 @@
 """Paired contrasts between the conditions of a study, with Holm's correction."""
 
+import gc
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,15 @@ class Contrast(NamedTuple):
     treatment: str
     control: str
     family: str
+
+
+def holm(p_values: Sequence[float] | pd.Series) -> np.ndarray:
+    # statsmodels collects garbage on every call, which takes a third of a second once torch is imported.
+    gc.freeze()
+    try:
+        return multipletests(p_values, method="holm")[1] if len(p_values) else np.empty(0)
+    finally:
+        gc.unfreeze()
 
 
 def paired_test(differences: np.ndarray, test: str) -> dict[str, float]:
@@ -62,8 +72,7 @@ def contrast_table(runs: pd.DataFrame, planned: Sequence[Contrast], metrics: Seq
     table = pd.DataFrame(rows, columns=COLUMNS)
     for _, family in table.groupby(["dataset", "metric", "family"]):
         # A contrast that could not be tested still counts toward its family's size.
-        holm = multipletests(family.p_value.fillna(1), method="holm")[1]
-        table.loc[family.index, "p_holm"] = np.where(family.p_value.isna(), np.nan, holm)
+        table.loc[family.index, "p_holm"] = np.where(family.p_value.isna(), np.nan, holm(family.p_value.fillna(1)))
         hopeless = (family.seeds < 2) | ((test != "t") & (len(family) * 2.0 ** (1 - family.seeds) > ALPHA))
         table.loc[family.index[hopeless], "note"] += "Too few seeds to reach significance."
     return table.assign(note=[note.strip() for note in table.note])

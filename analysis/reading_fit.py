@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from statsmodels.stats.multitest import multipletests
 
 from ..errors import InputError
 from ..messages import log
 from ..table_writer import with_columns
+from .contrasts import holm
 from .reading_data import ReadingData
 from .regression import Regression, clustered_mean
 from .settings import ReadingTimeOptions
@@ -121,6 +121,6 @@ def _fit(
             | {f"slope_lag{lag}": slope * to_ms for lag, slope in enumerate(slopes)}
         )
     pairs = {pair: clustered_mean(gains[pair[0]] - gains[pair[1]], units) for pair in combinations(gains, 2)}
-    holm = multipletests([test.p_two_sided for test in pairs.values()], method="holm")[1] if pairs else []
-    tests = [[*pair, *test[:3], test.p_two_sided, p] for (pair, test), p in zip(pairs.items(), holm, strict=True)]
+    corrected = holm([test.p_two_sided for test in pairs.values()])
+    tests = [[*pair, *test[:3], test.p_two_sided, p] for (pair, test), p in zip(pairs.items(), corrected, strict=True)]
     return fits, tests

@@ -37,7 +37,10 @@ def _write(table: Any, output: str | None) -> None:
     write_table(table, output)
 
 
-def _report_run(output: str, results: dict[str, float], shown: list[str], auto_class: str) -> None:
+def _end_run(output: str, results: dict[str, float], shown: list[str], auto_class: str) -> None:
+    from ..train.run import leave_processes
+
+    leave_processes()
     log.info("%s", ", ".join(f"{name} {results[name]:.4g}" for name in shown if name in results))
     log.info("The model is in %s. To load it:\n", output)
     log.info("    from transformers import %s", auto_class)
@@ -56,7 +59,7 @@ def train_lm(args: Namespace, options: Keywords) -> None:
     """Train WMGPT2, a GPT-2 that remembers with noise, on text."""
     _check_training([*args.data, *args.validation], options)
     results = train.train_lm(args.data, args.output, args.validation, **options)
-    _report_run(
+    _end_run(
         args.output, results, ["eval_perplexity", "eval_precision_cost", "eval_decay_mean"], "AutoModelForCausalLM"
     )
 
@@ -66,7 +69,7 @@ def train_classifier(args: Namespace, options: Keywords) -> None:
     _check_training([args.data, args.validation, args.test], options)
     results = train.train_classifier(args.data, args.output, args.validation, args.test, **options)
     shown = [f"{split}_{name}" for split in ("eval", "test") for name in ("accuracy", "macro_f1")]
-    _report_run(args.output, results, shown, "AutoModelForSequenceClassification")
+    _end_run(args.output, results, shown, "AutoModelForSequenceClassification")
 
 
 def predict(args: Namespace, options: Keywords) -> None:
@@ -134,7 +137,7 @@ def study(args: Namespace, options: Keywords) -> None:
     _check_models()
     if (results := train.run_study(args.file, args.output, **options)) is None:
         return
-    if results.contrasts.note.str.contains("Too few").any():
+    if any("Too few" in note for note in results.contrasts.note):
         log.warning("Some contrasts have too few seeds to reach significance. contrasts.tsv marks them.")
     log.info("The report is %s", results.report)
     if failed := int((results.runs.status != "done").sum()):

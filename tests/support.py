@@ -1,6 +1,7 @@
 """Small models, made-up data and other things that several test files use."""
 
 import random
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,8 +11,10 @@ import pandas as pd
 import torch
 
 from cogformers import TCAConfig, TCAForSequenceClassification, WMGPT2Config, WMGPT2ForCausalLM
+from cogformers.cli.app import run
 
 TESTS = Path(__file__).parent
+COMMAND = Path(sys.executable).with_name("cogformers")
 GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
 FP32 = {"bf16": False}
 LM_OPTIONS = {
@@ -69,3 +72,29 @@ def assert_same_weights(first, second):
 
     weights = (load_file(Path(folder) / "model.safetensors") for folder in (first, second))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def torchrun(*arguments, **options):
+    launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    return python(*launcher, f"--master-port={port}", *arguments, **options)
+
+
+def flags(options):
+    """Python keywords as command-line options."""
+    result = []
+    for name, value in options.items():
+        for item in [f"{key}={entry}" for key, entry in value.items()] if isinstance(value, dict) else [value]:
+            result += ["--set" if name == "arguments" else f"--{name.replace('_', '-')}", str(item)]
+    return result
+
+
+def cli(*arguments):
+    """Run a command in this process."""
+    run([str(argument) for argument in arguments])
+
+
+def read_tsv(source):
+    return pd.read_csv(source, sep="\t", keep_default_na=False, na_values=[""])

@@ -100,7 +100,7 @@ def _make_trainer(
     filled = {"learning_rate": options.learning_rate or recipe["learning_rate"], "epochs": options.epochs or epochs}
     options = msgspec.structs.replace(options, batch_size=batch_size, **filled)
     defaults = {"metric_for_best_model": "accuracy", "per_device_eval_batch_size": 64, "weight_decay": 0.01}
-    args = training_arguments(folder, options, len(train), 64, 6, defaults)
+    args = training_arguments(folder, options, len(train), 64 if default_device().type == "cpu" else 256, 6, defaults)
     log.info("Training on %s rows with %d labels.", f"{len(train):,}", len(data.names))
     validation = sorted(examples["validation"], key=lambda example: len(example["input_ids"]))
     dropout = recipe["token_dropout"] if options.token_dropout is None else options.token_dropout

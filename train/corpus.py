@@ -23,7 +23,7 @@ TEXT_COLUMNS = ("text", "content", "sentence", "document", "body")
 PIECE = 2**16  # characters read and tokenised at once
 TOKENIZER_SAMPLE = 100_000_000  # characters
 _WRAP = re.compile(r"(?<=\S)[ \t]*\n[ \t]*(?=\S)")
-_LAST_WORD = re.compile(r"\s+\S*\Z")
+_LAST_WORD = re.compile(r"\s+\S+\s*\Z")
 
 Piece = tuple[str, bool]  # some text, and whether a document ends with it
 

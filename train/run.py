@@ -51,6 +51,12 @@ def on_main_process(work: Callable[[], Any]) -> Any:
     return result
 
 
+def leave_processes() -> None:
+    """End the process group together. Left to the interpreter's exit, it sometimes aborts."""
+    processes().wait_for_everyone()
+    processes().destroy_process_group()
+
+
 def check_names(options: TrainOptions, config_class: Any) -> None:
     """Refuse an unknown field of the config or of TrainingArguments, before any long work."""
     for kind, given in ((config_class, options.config), (TrainingArguments, options.arguments)):

@@ -25,8 +25,8 @@ from ..errors import InputError
 from ..files import read_json, write_json
 from ..messages import log
 from .run_folder import LOCK, differences, require_vacant
-from .settings import ADAPTIVE_TWINS
-from .study_file import Run, Study, StudyOptions, read_study
+from .settings import ADAPTIVE_TWINS, StudyOptions
+from .study_file import Run, Study, read_study
 from .study_runs import StudyData, cache_folder, is_done, library_versions, start_worker, work
 
 FORMAT_VERSION, MANIFEST = 1, "manifest.json"

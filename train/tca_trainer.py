@@ -115,11 +115,13 @@ class TCATrainer(CogformersTrainer):
             inputs = {**inputs, "output_budgets": True, "output_diagnostics": True}
         loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         if not model.training:
-            self._row_totals = diagnostic_totals(outputs, mask)
+            losses = self.model.label_loss(outputs["logits"], inputs["labels"], "none").view(len(mask), -1).mean(1)
+            self._row_totals = torch.cat([losses[:, None], diagnostic_totals(outputs, mask).flatten(1)], 1)
         return (loss, outputs) if return_outputs else loss
 
     def _summarise(self, rows: Tensor) -> dict[str, float]:
-        return diagnostic_means(rows)
+        totals = rows[:, 1:].unflatten(1, (self.model.config.num_hidden_layers, -1))
+        return {"loss": rows[:, 0].mean().item(), **diagnostic_means(totals)}
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._best = {}

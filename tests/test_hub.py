@@ -1,0 +1,129 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from loopback_hub import LoopbackHub
+from support import CLASSIFIER_OPTIONS, COMMAND, LM_OPTIONS, TESTS, flags, prose, python, reviews, tiny_lm
+from transformers import AutoModelForCausalLM
+
+from cogformers import TCAConfig
+from cogformers.errors import InputError
+from cogformers.loading import load_model
+from cogformers.train.card import model_card
+
+pytestmark = pytest.mark.xdist_group("hub")
+RUN = """
+import json, sys
+from cogformers.cli.app import run
+from cogformers.errors import InputError
+for command in json.loads(sys.argv[1]):
+    try:
+        run(command)
+        print("done")
+    except InputError as error:
+        print(error)
+"""
+
+
+def commands(hub, folder, *lines):
+    """What each command says, run against the loopback Hub in one process."""
+    return python("-c", RUN, json.dumps(lines, default=str), env=hub.environment, cwd=folder).stdout.splitlines()
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    """A Hub to which both models were pushed while they trained."""
+    root = tmp_path_factory.mktemp("hub")
+    with LoopbackHub(root / "home") as server:
+        (root / "secret-corpus.txt").write_text(prose())
+        reviews(40).to_csv(root / "secret.csv")
+        lm = ["lm", "--data", root / "secret-corpus.txt", *flags(LM_OPTIONS), "--push-to-hub", "me/lm"]
+        classifier = [
+            "classifier",
+            "--data",
+            root / "secret.csv",
+            *flags(CLASSIFIER_OPTIONS),
+            "--push-to-hub",
+            "me/tca",
+        ]
+        runs = ["train", *lm, "--output", root / "lm"], ["train", *classifier, "--public", "--output", root / "tca"]
+        assert commands(server, root, *runs) == ["done", "done"]
+        for name in ("me/lm", "me/tca"):
+            server.commits[f"{name}-early"] = server.commits[name][:2]
+        server.root = root
+        yield server
+        server.shutdown()
+
+
+def test_pushes_are_private_and_hold_nothing_of_the_machine(hub):
+    assert hub.private == {"me/lm": True, "me/tca": False}
+    for name in ("me/lm", "me/tca"):
+        assert len(hub.commits[name]) > 3
+        for files in hub.commits[name][1:]:
+            assert not {"training_args.bin", "trainer_state.json", "run.json", "all_results.json"} & set(files)
+            assert not any(str(hub.root).encode() in content or b"secret" in content for content in files.values())
+    assert all(part in hub.files("me/lm")["README.md"].decode() for part in ("eval_perplexity", "Futrell", '"me/lm"'))
+    assert "eval_accuracy" in hub.files("me/tca")["README.md"].decode()
+
+
+@pytest.mark.parametrize("oldest", [False, True])
+def test_a_colleague_without_cogformers_can_use_every_push(hub, tmp_path, oldest):
+    environment = hub.environment | {"HF_HOME": str(tmp_path / "home")}
+    if oldest:
+        if "OLDEST_TRANSFORMERS" not in os.environ:
+            pytest.skip("needs OLDEST_TRANSFORMERS, a folder with transformers 5.17")
+        environment["PYTHONPATH"] = os.environ["OLDEST_TRANSFORMERS"]
+    names = "me/lm", "me/lm-early", "me/tca", "me/tca-early"
+    version = python(TESTS / "scripts" / "colleague.py", *names, env=environment, cwd=tmp_path).stdout.split()[-1]
+    assert version.startswith("5.17." if oldest else "5.")
+
+
+def test_a_failed_push_says_what_to_do_and_can_be_repeated(hub, tmp_path):
+    folder = Path(shutil.copytree(hub.root / "lm", tmp_path / "model"))
+    (folder / "notes.py").write_text("private = 1")
+    (folder / "README.md").write_text("My own card")
+    hub.failures = {"me/a": 403, "me/b": 429, "me/c": 500, "me/d": "drop"}
+    pushes = [["push", folder, name] for name in hub.failures]
+    messages = commands(hub, tmp_path, *pushes)
+    for message, remedy in zip(messages, ("403. Use a token", "429. Wait", "500. Check", "connection"), strict=True):
+        assert remedy in message and "The model is safe" in message
+    hub.failures = {}
+    assert commands(hub, tmp_path, *pushes) == ["done"] * 4
+    assert hub.files("me/d") == hub.files("me/lm") | {"README.md": b"My own card"}
+
+
+def test_a_missing_token_is_caught_before_training(hub, tmp_path):
+    environment = {name: value for name, value in hub.environment.items() if name != "HF_TOKEN"}
+    command = (
+        "train",
+        "lm",
+        "--data",
+        hub.root / "secret-corpus.txt",
+        "--output",
+        tmp_path / "run",
+        "--push-to-hub",
+        "me/x",
+    )
+    result = python(COMMAND, *command, env=environment, check=False)
+    assert result.returncode == 1 and result.stderr.startswith("Error: Pushing to me/x needs a Hub token")
+
+
+def test_other_peoples_code_runs_only_when_trusted(tmp_path):
+    tiny_lm().save_pretrained(tmp_path)
+    for file in tmp_path.glob("*.py"):
+        file.write_text("raise SystemExit('their code ran')")
+    assert load_model(AutoModelForCausalLM, tmp_path).config.n_embd == 16
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace('"wmgpt2"', '"theirs"'))
+    with pytest.raises(InputError, match="--trust-remote-code"):
+        load_model(AutoModelForCausalLM, tmp_path)
+
+
+def test_labels_stay_text_in_a_card():
+    config = TCAConfig(id2label={0: "<script>x</script>", 1: "a|b\n---\n[x](y)"}).to_dict()
+    card = model_card(config, {"base_model": "a: b\nlicense: mit"}, 'x") or print("')
+    assert "<script>" not in card and "[x]" not in card and 'print(""' not in card
+    assert yaml.safe_load(card.split("\n---\n")[0])["base_model"] == "a: b\nlicense: mit"
