@@ -237,7 +237,7 @@ def test_tables_that_would_give_a_wrong_context_are_refused(plain, items):
             nats(plain, table, text_id_column=identity)
     with pytest.raises(InputError, match="samples cannot be"):
         nats(plain, TEXTS, samples=10**9)
-    with pytest.raises(InputError, match="not a whole|causal language model"):
+    with pytest.raises(InputError, match=r"not a whole|causal language model"):
         surprisal(MINILM, TEXTS)
 
 

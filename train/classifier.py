@@ -1,6 +1,7 @@
 """Training the classifier from a labelled table."""
 
 import math
+import statistics
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -103,7 +104,9 @@ def _make_trainer(
     args = training_arguments(folder, options, len(train), 64 if default_device().type == "cpu" else 256, 6, defaults)
     log.info("Training on %s rows with %d labels.", f"{len(train):,}", len(data.names))
     validation = sorted(examples["validation"], key=lambda example: len(example["input_ids"]))
-    dropout = recipe["token_dropout"] if options.token_dropout is None else options.token_dropout
+    dropout = options.token_dropout
+    if dropout is None:  # a longer text can spare more
+        dropout = min(recipe["token_dropout"], statistics.median(len(row["input_ids"]) for row in train) / 250)
     return TCATrainer(model, args, None, train, validation, tokenizer, token_dropout=dropout)
 
 

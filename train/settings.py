@@ -49,12 +49,13 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 PRETRAINED_LM = {"batch_size": 8, "learning_rate": 5e-5, "epochs": 1}
 
-# The classifier's defaults, by what it starts from. A small table gets more epochs, to reach `least_steps`.
+# The classifier's defaults, by what it starts from. A small table gets more epochs, to reach `least_steps`,
+# and `token_dropout` is the most that long texts get.
 CLASSIFIER_SHAPE = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512}
 RECIPES: dict[str, dict[str, Any]] = {
-    "scratch": {"learning_rate": 4e-4, "batch_size": 32, "epochs": 3, "least_steps": 400, "token_dropout": 0.2},
-    "embeddings": {"learning_rate": 3e-4, "batch_size": 32, "epochs": 3, "least_steps": 400, "token_dropout": 0.1},
-    "whole": {"learning_rate": 1e-4, "batch_size": 32, "epochs": 2, "least_steps": 150, "token_dropout": 0.0},
+    "scratch": {"learning_rate": 4e-4, "batch_size": 32, "epochs": 3, "least_steps": 400, "token_dropout": 0.25},
+    "embeddings": {"learning_rate": 3e-4, "batch_size": 64, "epochs": 3, "least_steps": 400, "token_dropout": 0.25},
+    "whole": {"learning_rate": 1e-4, "batch_size": 64, "epochs": 2, "least_steps": 150, "token_dropout": 0.0},
 }
 
 

@@ -1,0 +1,105 @@
+"""Surprisal against minicons and a plain loop, and reading-time fits against statsmodels fold by fold."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from harness import DATA, DEVICE, Case, Job
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from cogformers import WMGPT2Config, WMGPT2ForCausalLM, analysis
+
+GPT2 = "openai-community/gpt2"
+
+
+def _corpus(name: str) -> pd.DataFrame:
+    return pd.read_csv(DATA / "reading" / f"{name}.tsv", sep="\t", keep_default_na=False, na_values=[""])
+
+
+def _texts(name: str) -> list[str]:
+    if name == "Provo":
+        return _corpus("provo").groupby("text_id").word.agg(" ".join).tolist()
+    rows = pd.read_json(DATA / "classification" / "snli" / "test.jsonl.gz", lines=True)
+    return rows.text_pair.drop_duplicates().head(2000).tolist()
+
+
+def _ours(name: str) -> Job:
+    model = AutoModelForCausalLM.from_pretrained(GPT2).to(DEVICE)
+    return partial(analysis.surprisal, model, _texts(name), AutoTokenizer.from_pretrained(GPT2))
+
+
+def _minicons(name: str, batch: int) -> Job:
+    """Token scores with the boundary correction. Summing them into words is not counted."""
+    from minicons.scorer import IncrementalLMScorer
+
+    scorer, texts = IncrementalLMScorer(GPT2, str(DEVICE)), _texts(name)
+    score = partial(scorer.token_score, surprisal=True, bos_token=True, bow_correction=True)
+    return lambda: [score(texts[start : start + batch]) for start in range(0, len(texts), batch)]
+
+
+def _noisy(ours: bool, texts: list[str], samples: int) -> Job:
+    model = WMGPT2ForCausalLM(WMGPT2Config(n_positions=512, bias=False)).to(DEVICE).eval()
+    tokenizer = AutoTokenizer.from_pretrained(GPT2)
+    if ours:
+        return partial(analysis.surprisal, model, texts, tokenizer, samples=samples)
+
+    @torch.inference_mode()
+    def loop() -> None:
+        for text in texts:
+            ids = torch.tensor([[tokenizer.bos_token_id, *tokenizer.encode(text)]], device=DEVICE)
+            for _ in range(samples):
+                model(ids, use_cache=False).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])
+
+    return loop
+
+
+def surprisal() -> Iterator[Case]:
+    for name, batches, rounds in (("Provo", (4, 8, 16), 2), ("2,000 sentences", (16, 64), 1)):
+        peers: Any = {f"minicons, batch {batch}": partial(_minicons, name, batch) for batch in batches}
+        words = sum(len(text.split()) for text in _texts(name))
+        yield Case(f"`surprisal`, GPT-2, {name}", words, "words", partial(_ours, name), peers, rounds - 1, rounds)
+    texts = _texts("Provo")[:2]
+    peers = {"one fp32 pass a sample": partial(_noisy, False, texts, 100)}
+    words = sum(len(text.split()) for text in texts)
+    yield Case("`surprisal`, noisy, 100 samples", words, "words", partial(_noisy, True, texts, 100), peers, 0, 1)
+
+
+def _reading(ours: bool, participants: int) -> Job:
+    words, random = _corpus("natural_stories"), np.random.default_rng(0)
+    words = words.assign(
+        position=words.groupby("text_id").cumcount(), length=words.word.str.len(), item=range(len(words))
+    )
+    predictors = ["length", "unigram_surprisal", "gpt2_nats"]
+
+    def with_participants(table: pd.DataFrame) -> pd.DataFrame:
+        rows = pd.concat([table.assign(participant=who) for who in range(participants)], ignore_index=True)
+        noise = random.normal(0, 0.2, participants)[rows.participant] + random.normal(0, 0.2, len(rows))
+        return rows.assign(time=rows.time * np.exp(noise * (participants > 1)))
+
+    if ours:
+        options = {"surprisal_column": "gpt2_nats", "frequency_column": "unigram_surprisal", "lags": 2}
+        return partial(analysis.reading_times, [], with_participants(words), **options)
+
+    def script() -> None:
+        from statsmodels.formula.api import mixedlm, ols
+
+        lagged = {f"{name}{lag}": words.groupby("text_id")[name].shift(lag) for name in predictors for lag in range(3)}
+        rows = with_participants(words.assign(**lagged)).dropna(subset=["time", *lagged])
+        for fold in range(10):
+            train, test = rows[rows.item % 10 != fold], rows[rows.item % 10 == fold]
+            for names in (list(lagged)[:6], list(lagged)):
+                formula = f"time ~ {' + '.join(names)}"
+                model = mixedlm(formula, train, groups="participant") if participants > 1 else ols(formula, train)
+                model.fit().predict(test)
+
+    return script
+
+
+def reading_times() -> Iterator[Case]:
+    for count in (1, 20):
+        peers: Any = {"statsmodels, fold by fold": partial(_reading, False, count)}
+        name = "word means" if count == 1 else f"{count} participants"
+        yield Case(f"`reading_times`, {name}", 10_256 * count, "rows", partial(_reading, True, count), peers, 1, 2)

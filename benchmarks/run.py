@@ -1,0 +1,35 @@
+"""Time each interface beside its peer: `python benchmarks/run.py [GROUP ...]`. It prints a Markdown table."""
+
+import argparse
+from importlib import import_module
+
+import torch
+from harness import DEVICE, compare
+
+GROUPS = {
+    "attention": "language_model",
+    "training_step": "language_model",
+    "training_step_fp32": "language_model",
+    "generation": "language_model",
+    "classifier_training": "classifier",
+    "prediction": "classifier",
+    "study": "classifier",
+    "surprisal": "analyses",
+    "reading_times": "analyses",
+    "data_preparation": "setting_up",
+    "loading": "setting_up",
+    "start_up": "setting_up",
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"All by default: {', '.join(GROUPS)}.")
+    parser.add_argument("--only", default="", help="Time only the cases whose name holds this.")
+    args = parser.parse_args()
+    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
+    print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    print("| Case | Ours | Peer | Its speed | Ratio (range) | Peak GB, ours / peer |\n|---|---|---|---|---|---|")
+    for group in args.groups or GROUPS:
+        for case in getattr(import_module(GROUPS[group]), group)():
+            for row in compare(case) if args.only in case.name else ():
+                print(row, flush=True)
