@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
@@ -66,6 +67,12 @@ def embed(embeddings: nn.Module, input_ids: Tensor | None, inputs_embeds: Tensor
 def token_positions(real: Tensor) -> Tensor:
     """Each token's place among the real tokens of its row, so that padding on either side changes nothing."""
     return (real.cumsum(-1) - 1).clamp(min=0)
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, **options: Any) -> Tensor:
+    """PyTorch's fused attention. Not cuDNN's: under a mask, its gradients can be NaN when scores are far below 0."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return nn.functional.scaled_dot_product_attention(q, k, v, visible, **options)
 
 
 class Dropout(nn.Dropout):

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedConfig
 from transformers import initialization as init
 from transformers.activations import ACT2FN
@@ -19,11 +18,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutput, SequenceClassifierOutput
 
 from .configuration import TCAConfig
-from .modeling_common import CogformersModel, Dropout, embed, token_positions
+from .modeling_common import CogformersModel, Dropout, embed, masked_attention, token_positions
 
 UNSET = -1.0  # fills the IDF table and the fixed budgets until they are fitted
-# Not cuDNN's, whose gradients are NaN at the very large scores of unnormalised branches.
-FUSED_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass
@@ -149,8 +146,7 @@ class TCAAttention(nn.Module):
             entropy = (_exact(entropy).mean(1) * (tokens > 1) / tokens.clamp(min=2).log()).clamp(max=1)
             z = self.dropout(weights) @ v
         else:
-            with sdpa_kernel(FUSED_ATTENTION):
-                z = F.scaled_dot_product_attention(q, k, v, visible, dropout)
+            z = masked_attention(q, k, v, visible, dropout_p=dropout)
 
         z = z.transpose(1, 2).flatten(2)
         if budget is not None:

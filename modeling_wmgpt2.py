@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from .configuration import WMGPT2Config
 from .head_loss import IGNORED, head_loss, next_token_targets
-from .modeling_common import CogformersModel, Dropout, embed, token_positions
+from .modeling_common import CogformersModel, Dropout, embed, masked_attention, token_positions
 from .noisy_attention import Layout, Memory, attention_weights, noisy_attention, visibility
 
 # θ times the context of a converted GPT-2. Its oldest token then has a precision of 180, which it does not notice.
@@ -89,7 +89,7 @@ class WMGPT2Attention(nn.Module):
             z = F.scaled_dot_product_attention(q, k, v, is_causal=length > 1, scale=self.scale)
         else:
             visible, _ = visibility(k.shape[2] - length, k.shape[2], layout, q.device)
-            z = F.scaled_dot_product_attention(q, k, v, visible, scale=self.scale)
+            z = masked_attention(q, k, v, visible, scale=self.scale)
 
         weights = attention_weights(q, k, self.scale, layout)[0] if output_attentions else None
         return self.resid_dropout(self.c_proj(z.transpose(1, 2).flatten(2))), weights

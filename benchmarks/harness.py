@@ -32,15 +32,16 @@ class Case:
 
 
 def _serve(side: Side, connection: Connection) -> None:
-    import datasets
     import transformers
 
     os.dup2(2, 1)  # Trainer prints its logs
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    datasets.disable_progress_bars()
     torch.manual_seed(0)
+    connection.send("imported")
+    connection.recv()
     job = side()
+    connection.send("ready")
     while connection.recv():
         start = time.perf_counter()
         job()
@@ -52,12 +53,16 @@ def _serve(side: Side, connection: Connection) -> None:
 
 
 class Worker:
-    def __init__(self, side: Side, warm_up: int) -> None:
+    def __init__(self, side: Side) -> None:
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
         self.process, self.peak = context.Process(target=_serve, args=(side, theirs)), 0
         self.process.start()
         theirs.close()
+
+    def set_up(self, warm_up: int) -> None:
+        self.connection.send("set up")
+        self.connection.recv()
         for _ in range(warm_up):
             self.time()
 
@@ -73,9 +78,12 @@ class Worker:
 
 def compare(case: Case) -> Iterator[str]:
     """A row of a Markdown table for each peer: both speeds, the median of their ratios, and both peaks of memory."""
-    ours = Worker(case.ours, case.warm_up)
-    for name, side in case.peers.items():
-        peer = Worker(side, case.warm_up)
+    ours, *peers = workers = [Worker(side) for side in (case.ours, *case.peers.values())]
+    for worker in workers:  # nothing is timed while another process imports
+        worker.connection.recv()
+    ours.set_up(case.warm_up)
+    for name, peer in zip(case.peers, peers, strict=True):
+        peer.set_up(case.warm_up)
         times = [(ours.time(), peer.time()) for _ in range(case.rounds)]
         speeds = [case.amount / statistics.median(column) for column in zip(*times, strict=True)]
         ratios = sorted(theirs / mine for mine, theirs in times)

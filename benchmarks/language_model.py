@@ -16,7 +16,7 @@ from cogformers.noisy_attention import Memory, noisy_attention, reference_attent
 
 GPU = DEVICE.type == "cuda"
 GPT2 = "openai-community/gpt2"
-REPEATS = 50 if GPU else 2  # of attention in one job
+REPEATS = 20 if GPU else 2  # of attention in one job
 STEPS = 5 if GPU else 1
 
 
@@ -41,7 +41,7 @@ def _attention(kind: str, batch: int, length: int, decay: float) -> Job:
 
 
 def attention() -> Iterator[Case]:
-    shapes = [(64, 512, 1.313), (16, 2048, 1.313), (16, 2048, 0.01)] if GPU else [(2, 1024, 1.313), (1, 4096, 1.313)]
+    shapes = [(256, 512, 1.313), (32, 2048, 1.313), (32, 2048, 0.01)] if GPU else [(2, 1024, 1.313), (1, 4096, 1.313)]
     for batch, length, decay in shapes:
         side = partial(partial, _attention, batch=batch, length=length, decay=decay)
         peers: dict[str, Side] = {"noise-free `scaled_dot_product_attention`": side("fused")}

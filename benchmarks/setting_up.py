@@ -23,6 +23,8 @@ def _prepare(ours: bool, files: list[str]) -> Job:
     from cogformers.train.lm import LMData
     from cogformers.train.settings import LMOptions
 
+    datasets.disable_progress_bars()
+
     def blocks(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
         ids = list(chain.from_iterable(batch["input_ids"]))
         return {"input_ids": [ids[start : start + 512] for start in range(0, len(ids) - 511, 512)]}

@@ -64,10 +64,10 @@ def test_the_kernel_runs_under_torch_compile(monkeypatch):
 
 
 def test_unnormalised_branches_have_finite_gradients_at_very_large_scores():
-    model = tiny_classifier(hidden_size=128, max_position_embeddings=72, gate="none", branch_norm="none").cuda().train()
+    model = tiny_classifier(hidden_size=128, max_position_embeddings=64, gate="none", branch_norm="none").cuda().train()
     for layer in model.bert.encoder.layer:  # every score far below 0
         layer.attention.self.query.bias.data.fill_(300), layer.attention.self.key.bias.data.fill_(-300)
-    ids = torch.randint(1, 50, (8, 72), device="cuda")
+    ids = torch.randint(1, 50, (8, 64), device="cuda")
     with torch.autocast("cuda", torch.bfloat16):
         loss = model(ids, (ids > 5).long(), labels=ids[:, 0] % 3).loss
     assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(loss, list(model.parameters())))
