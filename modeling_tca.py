@@ -21,6 +21,12 @@ from .configuration import TCAConfig
 from .modeling_common import CogformersModel, Dropout, embed, masked_attention, token_positions
 
 UNSET = -1.0  # fills the IDF table and the fixed budgets until they are fitted
+REMEDIES = {
+    "idf": "The IDF table was never fitted. Call `fit_idf(rows of token ids)` on the training split, or train with "
+    "TCATrainer, which does.",
+    "fixed_budgets": "The fixed gate was never calibrated. Call `calibrate(budgets)` with the mean budgets of a "
+    "trained adaptive model, or pass that model to TCATrainer as `adaptive_twin`.",
+}
 
 
 @dataclass
@@ -230,25 +236,23 @@ class LoadGate(nn.Module):
         if config.gate == "none":
             return None, rarity
         if config.gate == "fixed":
-            self._require("fixed_budgets", "The fixed gate was never calibrated. Call `calibrate(budgets)` with the "
-                          "mean budgets of a trained adaptive model, or pass it to TCATrainer as `adaptive_twin`.")  # fmt: skip
+            self._require("fixed_budgets")
             return self.fixed_budgets[layer].expand_as(doubt), rarity
         if idf_weight:
             if input_ids is None:
                 raise ValueError("The gate looks up each token's IDF, so pass input_ids beside inputs_embeds.")
-            self._require("idf", "The IDF table was never fitted. Call `fit_idf(rows of token ids)` on the training "
-                          "split, or train with TCATrainer, which does.")  # fmt: skip
+            self._require("idf")
         return config.min_budget + (1 - config.min_budget) * (doubt_weight * doubt + idf_weight * rarity), rarity
 
     def is_set(self, name: str) -> bool:
         return bool(self.get_buffer(name).min() >= 0)
 
-    def _require(self, name: str, remedy: str) -> None:
+    def _require(self, name: str) -> None:
         if torch.compiler.is_compiling():
-            torch._assert_async(self.get_buffer(name).min() >= 0, remedy)
+            torch._assert_async(self.get_buffer(name).min() >= 0, REMEDIES[name])
         elif name not in self.checked:  # only once, since looking stalls a GPU
             if not self.is_set(name):
-                raise ValueError(remedy)
+                raise ValueError(REMEDIES[name])
             self.checked.add(name)
 
 

@@ -288,6 +288,7 @@ class _FusedAttention(torch.autograd.Function):
         return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2), None, d_decay.sum((0, 2)), None, None
 
 
+@torch.compiler.disable  # Inductor would pass the constants as fp64, which the kernels do not take
 def fused_attention(
     q: Tensor, k: Tensor, v: Tensor, noise: Tensor, memory: Memory, scale: float, layout: Layout | None = None
 ) -> Tensor:

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 from zipfile import BadZipFile
 
 import pandas as pd
 
 from .errors import InputError
-from .files import MAX_LINE, read_lines, require_file, suffix
+from .files import MAX_LINE, open_text, read_lines, require_file, suffix
 from .options import InputOptions
 
 JSON_LINES = (".jsonl", ".ndjson", ".json")
@@ -29,6 +29,8 @@ _DOUBLED: dict[str, Any] = {"strict": True}
 _ESCAPED: dict[str, Any] = {"strict": True, "escapechar": "\\", "doublequote": False}  # R's write.table
 
 Row = Sequence[Any]
+Source: TypeAlias = str | Path | pd.DataFrame
+Texts: TypeAlias = Source | Sequence[str]
 csv.field_size_limit(MAX_LINE)
 
 
@@ -61,7 +63,7 @@ class Table:
         needs: column names. The header is the first row that holds one of them, in any case and spacing.
     """
 
-    def __init__(self, source: str | Path | pd.DataFrame, needs: Iterable[str], options: InputOptions) -> None:
+    def __init__(self, source: Source, needs: Iterable[str], options: InputOptions) -> None:
         self.needs, self.options = list(needs), options
         self.columns: list[str]
         self._rows: Callable[[], Iterable[Row]]
@@ -223,7 +225,7 @@ class Table:
                 return _DOUBLED  # cells hold tabs or line breaks
         else:
             enclosed = None
-            for literal, quoted in zip_longest(parse(_LITERAL), parse(_DOUBLED), fillvalue=[]):
+            for literal, quoted in zip_longest(parse(_LITERAL), parse(_DOUBLED), fillvalue=list[str]()):
                 for raw, cell in zip(literal, quoted, strict=False):
                     if "\n" in cell and width > 1:
                         return _LITERAL  # every line is a full row, and pairing the marks would swallow some
@@ -252,16 +254,17 @@ def _fits(rows: Iterator[list[str]], width: int | None = None) -> bool:
         return False
 
 
-def text_or_table(source: Any, needs: Iterable[str], options: InputOptions) -> Table | None:
+def text_or_table(source: Source, needs: Iterable[str], options: InputOptions) -> Table | None:
     """The table in `source`, or None if it is plain text. A .txt file is a table if it has a tab-separated header."""
     if isinstance(source, pd.DataFrame) or suffix(Path(source)) in TABLE_SUFFIXES:
         return Table(source, needs, options)
-    wanted, top = set(map(_key, needs)), islice(read_lines(require_file(source), options.encoding), HEADER_SEARCH)
+    with open_text(require_file(source), options.encoding) as file:
+        wanted, top = set(map(_key, needs)), file.read(2**16).split("\n")[:HEADER_SEARCH]
     has_header = any("\t" in line and wanted & {_key(cell.strip('"\n')) for cell in line.split("\t")} for line in top)
     return Table(source, needs, options) if has_header else None
 
 
-def text_table(source: Any, needs: Iterable[str], options: InputOptions) -> Table:
+def text_table(source: Texts, needs: Iterable[str], options: InputOptions) -> Table:
     """A table of texts. A list of strings, or a plain file with a text a line, has the one column `text`."""
     if not isinstance(source, str | Path | pd.DataFrame):
         return Table(pd.DataFrame({"text": list(source)}, dtype=object), needs, options)

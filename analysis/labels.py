@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ def class_names(rows: Iterable[Labels]) -> list[str]:
     return sorted(spellings.values(), key=lambda name: float(name) if numeric else name.casefold())
 
 
-def label_targets(rows: Iterable[Labels], names: Sequence[str], multi_label: bool, where: str) -> np.ndarray:
+def label_targets(rows: Iterable[Labels], names: Collection[str], multi_label: bool, where: str) -> np.ndarray:
     """Class indices or, for multi-label data, rows of 0 and 1."""
     index = {name.casefold(): number for number, name in enumerate(names)}
     rows = list(rows)

@@ -1,8 +1,7 @@
 """A classifier's predictions for a table, and the budgets behind them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from ..errors import InputError
 from ..loading import model_and_tokenizer
 from ..messages import log, progress
-from ..table_reader import text_table
+from ..table_reader import Texts, text_table
 from ..table_writer import with_columns
 from .classification import classify, forward_batches, is_multi_label, probabilities
 from .encoding import TEXT_COLUMNS, Example, encode, text_columns
@@ -21,7 +20,6 @@ from .inference import inference_twin
 from .report import Report
 from .settings import PredictOptions
 
-Texts = str | Path | pd.DataFrame | Sequence[str]
 SIGNALS = ("budget", "entropy", "uncertainty", "idf")
 
 

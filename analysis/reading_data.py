@@ -3,14 +3,13 @@
 import math
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import regex
 
 from ..errors import InputError
-from ..table_reader import Table, numbers
+from ..table_reader import Source, Table, numbers
 from .settings import ReadingTimeOptions
 from .word_tables import WordColumns, cells_as_text, describe, rebuild
 
@@ -28,7 +27,7 @@ class ReadingData:
         word_of_row: for each row of the table, its word's index in `words`.
     """
 
-    def __init__(self, source: str | Path | pd.DataFrame, options: ReadingTimeOptions) -> None:
+    def __init__(self, source: Source, options: ReadingTimeOptions) -> None:
         self.options = options
         table = Table(source, options.time_column or [options.word_column or "word", *TIME_COLUMNS], options)
         columns = WordColumns.of(table, options, needs_word=options.stimuli is None)
@@ -118,7 +117,7 @@ class ReadingData:
         self.words[f"surprisal_{name}"] = bits[self.words.index]
 
     def lagged(self, *names: str) -> pd.DataFrame:
-        """Predictors at lags 0 to `lags`, for each row. Lags stay inside a text, and are taken before rows are dropped."""
+        """Each row's predictors at lags 0 to `lags`. Lags stay inside a text, and come before any exclusion."""
         texts = self.words.groupby("text")
         columns = {f"{name}_lag{lag}": texts[name].shift(lag) for name in names for lag in range(self.lags + 1)}
         return self.by_row(pd.DataFrame(columns))
@@ -163,7 +162,8 @@ def _zipf(words: np.ndarray, language: str) -> list[float]:
 
     if language not in (languages := wordfreq.available_languages()):
         raise InputError(
-            f"wordfreq has no language {language!r}, only {', '.join(sorted(languages))}. Or pass --frequency-column."
+            f"wordfreq has no language {language!r}, only {', '.join(sorted(languages))}. "
+            "Pass one of these as --language, or a --frequency-column."
         )
     try:
         return list(map(cache(lambda word: wordfreq.zipf_frequency(word, language)), words))

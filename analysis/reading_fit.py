@@ -11,6 +11,7 @@ import pandas as pd
 
 from ..errors import InputError
 from ..messages import log
+from ..table_reader import Source
 from ..table_writer import with_columns
 from .contrasts import holm
 from .reading_data import ReadingData
@@ -37,7 +38,7 @@ class ReadingFit:
 
 
 def reading_times(
-    models: str | Path | Sequence[str | Path] | Mapping[str, Any], data: str | Path | pd.DataFrame, **options: Any
+    models: str | Path | Sequence[str | Path] | Mapping[str, Any], data: Source, **options: Any
 ) -> ReadingFit:
     """Compare language models on a table of reading times, with word means or with a row a participant and word.
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from ..errors import InputError
 from ..files import digest
@@ -81,14 +83,15 @@ class Scorer:
 
     def __init__(self, model: Any, tokenizer: Any, options: ScoringOptions, entropy: bool = False) -> None:
         config = model.config.get_text_config()
-        if (
-            config.model_type.endswith("bert") and not getattr(config, "is_decoder", False)
-        ) or not model.can_generate():
+        reads_ahead = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
+            config, "is_decoder", False
+        )
+        if reads_ahead or not model.can_generate():
             raise InputError(f"Surprisal needs a causal language model, and this is a {type(model).__name__}.")
         self.tokenizer, self.options, self.with_entropy = tokenizer, options, entropy
         self.noisy = bool(getattr(config, "memory_noise", False))
         self.samples = options.samples if self.noisy else 1
-        limit = getattr(config, "max_position_embeddings", None) or float("inf")
+        limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
         self.window = options.window or getattr(config, "training_context", None) or min(limit, LONGEST_DEFAULT_WINDOW)
         self.stride = options.stride or max(1, self.window // 2)
         if not self.stride <= self.window <= limit:
@@ -118,7 +121,7 @@ class Scorer:
     def _try_bf16(self, rounded: Any) -> None:
         """Switch to bf16 if, on a short sentence with the same noise, it rounds by under a quarter of the error."""
         exact, samples, self.samples = self.model, self.samples, min(self.samples, 16)
-        words, scores = PROBE.split(), []
+        words, scores = PROBE.split(), list[TextScores]()
         for self.model in (exact, rounded):
             scores += self.score([words])
         shares = scores[0].word_shares(len(words))

@@ -1,8 +1,7 @@
 """Surprisal as a table, for plain text, a table of texts or a table of words."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,13 @@ from transformers import AutoModelForCausalLM
 from ..errors import InputError
 from ..loading import model_and_tokenizer
 from ..messages import log
-from ..table_reader import Table, as_text, text_table
+from ..table_reader import Table, Texts, as_text, text_table
 from ..table_writer import with_columns
 from .scoring import Scorer, TextScores
 from .settings import ScoringOptions, SurprisalOptions
 from .word_tables import CHUNK, WordColumns, cells_as_text, rebuild, whole_text_chunks
 
 TEXT_COLUMNS = ("text", "sentence")
-Texts = str | Path | pd.DataFrame | Sequence[str]
 Columns = dict[str, np.ndarray]
 
 
@@ -71,7 +69,7 @@ def load_scorer(model: Any, tokenizer: Any, options: ScoringOptions, entropy: bo
 def _split_into_words(table: Table, column: str) -> Iterator[pd.DataFrame]:
     """A row for each word of each text, with the text's other columns. An empty text keeps one row."""
     index, own_id = table.columns.index(column), table.find(None, ["text_id"], "a table with one such column")
-    rows, ids, words, places = [], [], [], []
+    rows, ids, words, places = list[Any](), list[int](), list[str](), list[int]()
 
     def chunk() -> pd.DataFrame:
         frame = table.frame(rows).drop(columns=column)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError
-from ..table_reader import Table, as_text, numbers
+from ..table_reader import Row, Table, as_text, numbers
 from .settings import WordTableOptions
 
 PARTICIPANT_COLUMNS = ("participant", "participant_id", "subject", "subject_id", "subj", "workerid")
@@ -100,7 +100,7 @@ def whole_text_chunks(table: Table, columns: WordColumns) -> Iterator[pd.DataFra
     """The rows in order, in chunks that split no text. They are small if each text's rows stand together."""
     indices = [table.columns.index(name) for name in columns.text_id]
 
-    def keyed() -> Iterator[tuple[int, int, object]]:
+    def keyed() -> Iterator[tuple[int, int, Row]]:
         for number, row in enumerate(table.rows()):
             yield number, hash(tuple(as_text(row[index]).strip() for index in indices)), row
 

@@ -15,5 +15,7 @@ settings:
   learning_rate: 3.0e-4
   epochs: 10
   token_dropout: 0
-  config: {hidden_size: 256, num_attention_heads: 4, num_hidden_layers: 2, intermediate_size: 1024}
+  weight_average: 0
+  config: {hidden_size: 256, num_attention_heads: 4, num_hidden_layers: 2, intermediate_size: 1024,
+           hidden_dropout_prob: 0.1, attention_probs_dropout_prob: 0.1}
   set: {lr_scheduler_type: cosine, metric_for_best_model: loss}

@@ -9,6 +9,7 @@ from pydoc_data.topics import topics
 
 import pandas as pd
 import torch
+import yaml
 
 from cogformers import TCAConfig, TCAForSequenceClassification, WMGPT2Config, WMGPT2ForCausalLM
 from cogformers.cli.app import run
@@ -98,3 +99,12 @@ def cli(*arguments):
 
 def read_tsv(source):
     return pd.read_csv(source, sep="\t", keep_default_na=False, na_values=[""])
+
+
+def write_study(folder, **fields):
+    reviews(60).to_csv(folder / "train.csv")
+    reviews(20, seed=1).to_csv(folder / "test.csv")
+    study = {"task": "classifier", "datasets": {"<a>/..": {"data": "train.csv", "test": "test.csv"}}, "seeds": [0, 1]}
+    study |= {"conditions": ["sa", "tca-rms-fixed"], "settings": CLASSIFIER_OPTIONS} | fields
+    (folder / "study.yaml").write_text(yaml.safe_dump(study))
+    return folder / "study.yaml"

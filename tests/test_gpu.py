@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from support import tiny_classifier, tiny_lm
 from torch.testing import assert_close
 from transformers import TrainingArguments
 
 from cogformers import modeling_wmgpt2, noisy_attention
 from cogformers.train import TCATrainer, WMTrainer
-from support import tiny_classifier, tiny_lm
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

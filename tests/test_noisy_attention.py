@@ -99,11 +99,20 @@ def test_kernel_equals_the_reference(queries, keys, width, padding, dtype, toler
     assert_near_reference(fused_attention, *inputs, tolerance)
 
 
+def test_kernel_runs_inside_a_compiled_function():
+    pytest.importorskip("triton")
+    from cogformers.noisy_attention_triton import fused_attention
+
+    compiled = torch.compile(lambda q, *others: fused_attention(q * 1, *others), backend="aot_eager")
+    assert_near_reference(compiled, *case(1, 9, 9, 32, [0.3], "none", torch.float16, DEVICE), 0.005)
+
+
 COMPILE = """
 import sys, triton
 from triton.backends.compiler import GPUTarget
 from cogformers import noisy_attention_triton as module
-for kernel, tiles in ((module._forward, "forward"), (module._backward_queries, "queries"), (module._backward_keys, "keys")):
+kernels = {"forward": module._forward, "queries": module._backward_queries, "keys": module._backward_keys}
+for tiles, kernel in kernels.items():
     options = dict(module.TILES[tiles])
     constants = {"HEADS": 12, "WIDTH": 64, "M": options.pop("M"), "N": options.pop("N"), "Layout": None}
     def kind(name):

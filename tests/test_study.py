@@ -3,11 +3,10 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-from support import CLASSIFIER_OPTIONS, LM_OPTIONS, TESTS, cli, prose, read_tsv, reviews, torchrun
+from support import CLASSIFIER_OPTIONS, LM_OPTIONS, TESTS, cli, prose, read_tsv, reviews, torchrun, write_study
 from transformers import AutoModel
 
 from cogformers.analysis.contrasts import Contrast, contrast_table, paired_test
@@ -63,15 +62,6 @@ def test_names_stay_text_in_markdown_and_latex():
     table = pd.DataFrame({"a_b": [r"\input{x} 5% | <b>"], "n": [0.123456]})
     assert r"\textbackslash{}input\{x\} 5\% \textbar{} \textless{}b\textgreater{} & 0.1235" in latex_table(table)
     assert markdown_table(table).splitlines()[2].count("|") == 3 and "<" not in markdown_table(table)
-
-
-def write_study(folder, **fields):
-    reviews(60).to_csv(folder / "train.csv")
-    reviews(20, seed=1).to_csv(folder / "test.csv")
-    study = {"task": "classifier", "datasets": {"<a>/..": {"data": "train.csv", "test": "test.csv"}}, "seeds": [0, 1]}
-    study |= {"conditions": ["sa", "tca-rms-fixed"], "settings": CLASSIFIER_OPTIONS} | fields
-    (folder / "study.yaml").write_text(yaml.safe_dump(study))
-    return folder / "study.yaml"
 
 
 def test_a_study_from_start_to_extension(tmp_path):

@@ -41,7 +41,9 @@ def test_every_kind_of_source_gives_the_same_tokens(tmp_path, lm_folder, monkeyp
         (path / "a.txt").write_text(DOCUMENTS[0], encoding="utf-8-sig")
         (path / "b.txt.gz").write_bytes(gzip.compress(b"NA\n"))
         (path / "inner" / "c.txt").write_text(DOCUMENTS[2], newline="\r\n")
-        (path / ".hidden.txt").write_text("no")
+        (path / "run").mkdir()
+        for other in (".hidden.txt", "run/run.json", "run/README.md"):
+            (path / other).write_text("no")
     elif name == "owner/hub":
         monkeypatch.setattr(datasets, "load_dataset", lambda *_: {"train": datasets.Dataset.from_pandas(frame)})
         path = name
@@ -124,6 +126,9 @@ def test_continuing_from_gpt2_and_from_wmgpt2(tmp_path, lm_folder):
     torch.testing.assert_close(
         *(AutoModel.from_pretrained(folder).decay_rates() for folder in (tmp_path / "b", lm_folder))
     )
+    train_lm(text, tmp_path / "c", from_model=lm_folder, noise=False, arguments={"save_steps": 1}, **short)
+    train_lm(text, tmp_path / "d", from_model=tmp_path / "c" / "checkpoint-1", **short)
+    assert not AutoModel.from_pretrained(tmp_path / "d").config.memory_noise
     assert str(tmp_path) not in (tmp_path / "a" / "README.md").read_text()
 
 

@@ -21,8 +21,11 @@ def training_record(trainer: Any) -> dict[str, Any]:
     settings = {name: values[name] for name in _ARGUMENTS}
     settings["batch_size"] = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     settings["steps"] = trainer.state.global_step
-    latest = next((entry for entry in reversed(trainer.state.log_history) if "eval_loss" in entry), {})
-    return {"settings": settings, "metrics": latest}
+    return {"settings": settings, "metrics": latest_evaluation(trainer)}
+
+
+def latest_evaluation(trainer: Any) -> dict[str, float]:
+    return next((entry for entry in reversed(trainer.state.log_history) if "eval_loss" in entry), {})
 
 
 def model_card(config: dict[str, Any], record: dict[str, Any], repository: str | None) -> str:

@@ -18,7 +18,8 @@ from ..hardware import default_device
 from ..loading import load_config, load_model
 from ..messages import log
 from ..modeling_tca import TCAForSequenceClassification
-from .labelled import LabelledData, Source
+from ..table_reader import Source
+from .labelled import LabelledData
 from .run import check_names, on_main_process, run, training_arguments
 from .run_folder import RunFolder
 from .settings import ADAPTIVE_TWINS, CLASSIFIER_SHAPE, CONDITIONS, RECIPES, ClassifierOptions
@@ -107,13 +108,14 @@ def _make_trainer(
     dropout = options.token_dropout
     if dropout is None:  # a longer text can spare more
         dropout = min(recipe["token_dropout"], statistics.median(len(row["input_ids"]) for row in train) / 250)
-    return TCATrainer(model, args, None, train, validation, tokenizer, token_dropout=dropout)
+    average = recipe["weight_average"] if options.weight_average is None else options.weight_average
+    return TCATrainer(model, args, None, train, validation, tokenizer, token_dropout=dropout, weight_average=average)
 
 
 def _make_model(data: LabelledData, options: ClassifierOptions) -> tuple[Any, str]:
     """The model, and what it starts from: `scratch`, `embeddings` or `whole`."""
     tokenizer, source = data.tokenized[0], options.from_model
-    fields = _switches(options) | {
+    fields: dict[str, Any] = _switches(options) | {
         "id2label": dict(enumerate(data.names)),
         "label2id": {name: index for index, name in enumerate(data.names)},
         "problem_type": "multi_label_classification" if data.multi_label else "single_label_classification",

@@ -56,7 +56,7 @@ def _without_paths(path: Path) -> bytes:
 def _model_files(folder: Path) -> dict[str, Path | bytes]:
     """The files that make up the model in a folder, by their names in a repository."""
     config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
-    known = {kind.model_type: kind for kind in (WMGPT2Config, TCAConfig)}.get(config.get("model_type"))
+    known = {kind.model_type: kind for kind in (WMGPT2Config, TCAConfig)}.get(config.get("model_type", ""))
     if known is None or not any(any(folder.glob(pattern)) for pattern in _WEIGHTS):
         raise InputError(f"{folder} holds no saved cogformers model. If it has an adapter, merge that in first.")
     modules = {folder / f"{name.split('.')[0]}.py" for name in known.auto_classes.values()}

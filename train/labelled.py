@@ -14,12 +14,11 @@ from ..errors import InputError
 from ..files import digest, is_on_hub
 from ..loading import load_config, load_tokenizer
 from ..messages import log
-from ..table_reader import Table, as_text
+from ..table_reader import Source, Table, as_text
 from .settings import ClassifierOptions
-from .sources import VALIDATION_SPLITS, files_in, hub_splits
+from .sources import SPLIT_NAMES, files_in, hub_splits
 from .tokenization import train_classifier_tokenizer
 
-Source = str | Path | pd.DataFrame
 SPLIT_SEED = 0  # not the run's, so that runs with different seeds are scored on the same rows
 
 
@@ -29,10 +28,9 @@ def _named_splits(source: Source, options: ClassifierOptions) -> dict[str, list[
         return {"": [source]}
     if is_on_hub(source, needs_owner=True):
         return {name: [_with_label_names(rows)] for name, rows in hub_splits(str(source), options.data_config).items()}
-    names = {"train": "train", "test": "test", **dict.fromkeys(VALIDATION_SPLITS, "validation")}
     splits: dict[str, list[Source]] = {}
     for file in files_in(Path(source)):
-        if split := names.get(re.split(r"[.-]", file.name.lower())[0]):
+        if split := SPLIT_NAMES.get(re.split(r"[.-]", file.name.lower())[0]):
             splits.setdefault(split, []).append(file)
     if "train" not in splits:
         raise InputError(f"{source} holds no table named train, such as train.csv.")

@@ -14,6 +14,7 @@ from ..files import digest
 from ..loading import load_config, load_model, load_tokenizer
 from ..messages import log
 from ..modeling_wmgpt2 import WMGPT2ForCausalLM
+from .card import latest_evaluation
 from .corpus import collate_blocks, end_token, open_corpora
 from .run import check_names, on_main_process, run, training_arguments
 from .run_folder import RunFolder
@@ -57,6 +58,8 @@ def complete(options: LMOptions) -> LMOptions:
         context = getattr(source, "training_context", None) or source.n_positions
         defaults = PRETRAINED_LM | {"context": context, "tokenizer": options.from_model}
     given = {name: value for name, value in options.to_dict().items() if value is not None}
+    if options.vocab_size:
+        defaults = defaults | {"tokenizer": None}
     if options.epochs:
         defaults = defaults | {"max_steps": None}
     if options.max_steps:  # a preset's warm-up belongs to the preset's length
@@ -70,8 +73,8 @@ def complete(options: LMOptions) -> LMOptions:
 
 
 def _config_fields(options: LMOptions) -> dict[str, Any]:
-    penalty = {} if options.penalty is None else {"precision_penalty": options.penalty}
-    return {"training_context": options.context, "memory_noise": options.noise} | options.config | penalty
+    given = {"training_context": options.context, "memory_noise": options.noise, "precision_penalty": options.penalty}
+    return options.config | {name: value for name, value in given.items() if value is not None}
 
 
 class LMData:
@@ -128,7 +131,7 @@ def fit(data: LMData, output: str | Path, options: LMOptions, cache: Path | None
 
 
 def _final_metrics(trainer: WMTrainer, saved: Path) -> dict[str, float]:
-    last = next((entry for entry in reversed(trainer.state.log_history) if "eval_loss" in entry), {})
+    last = latest_evaluation(trainer)
     if last.get("step") != trainer.state.global_step or trainer.args.load_best_model_at_end:
         return trainer.evaluate()
     return {name: value for name, value in last.items() if name != "step"}

@@ -24,7 +24,7 @@ from .settings import TrainOptions
 
 # These change how a run is read, shown or shared, and not its result, so a resumed run may change them.
 _INCIDENTAL = {"push_to_hub", "public", *InputOptions.__struct_fields__}
-_INCIDENTAL_ARGUMENTS = ("hub_", "logging_", "log_", "report_to", "disable_tqdm", "run_name", "save_total_limit")
+_INCIDENTAL_ARGUMENTS = ("hub_", "logging_", "log_", "report_to", "disable_tqdm", "run_name", "save_")
 _SHOWN = ("loss", "perplexity", "precision_cost", "decay_mean", "accuracy", "macro_f1")
 
 Measure = Callable[[Any, Path], dict[str, float]]  # the final metrics, from the trainer and its saved model
@@ -75,6 +75,11 @@ def settings_identity(options: TrainOptions) -> dict[str, Any]:
     return settings | {"seed": options.seed, "arguments": arguments}
 
 
+def _wants_checkpoints(options: TrainOptions) -> bool:
+    """Checkpoints serve only to resume, and go at the end, unless the user has said how to save them."""
+    return any(name in options.arguments for name in ("save_strategy", "save_steps", "save_total_limit"))
+
+
 def training_arguments(
     folder: RunFolder, options: TrainOptions, examples: int, device_batch: int, rounds: int, defaults: dict[str, Any]
 ) -> TrainingArguments:
@@ -112,7 +117,7 @@ def training_arguments(
         "eval_strategy": "steps",
         "eval_steps": every,
         "save_steps": every,
-        "save_total_limit": 2,
+        "save_total_limit": None if _wants_checkpoints(options) else 2,
         "report_to": "none",
         "push_to_hub": options.push_to_hub is not None,
         "hub_model_id": options.push_to_hub,
@@ -167,7 +172,7 @@ def run(
             results = _train(folder, options, make_trainer(folder), measure)
         else:
             log.info("This run is already finished.")
-        on_main_process(lambda: folder.tidy(keep_checkpoints="save_total_limit" in options.arguments))
+        on_main_process(lambda: folder.tidy(keep_checkpoints=_wants_checkpoints(options)))
         if repository:
             log.info("Pushed to %s", on_main_process(lambda: hub.push(folder.path, repository, options.public)))
     return results

@@ -58,8 +58,8 @@ class RunFolder:
             try:
                 yield
             except InputError:
-                if self.last_checkpoint() is None and self.results() is None:  # nothing to resume: free the folder
-                    shutil.rmtree(self.scratch, ignore_errors=True)
+                if {path.name for path in self.path.iterdir()} <= {IDENTITY, LOCK, self.scratch.name}:
+                    shutil.rmtree(self.scratch, ignore_errors=True)  # there is nothing to resume, so free the folder
                     (self.path / IDENTITY).unlink()
                 raise
 
@@ -92,7 +92,7 @@ class RunFolder:
         return read_json(self.path / RESULTS) if (self.path / RESULTS).exists() else None
 
     def publish(self, staged: Path, results: dict[str, float]) -> None:
-        """Move a saved model into the folder, with the config last so that it never loads in part, and clean up."""
+        """Move a saved model into the folder, with the config last so that it never loads in part."""
         for file in sorted(staged.iterdir(), key=lambda file: file.name == "config.json"):
             file.replace(self.path / file.name)
         write_json(self.path / RESULTS, results)

@@ -51,11 +51,15 @@ PRETRAINED_LM = {"batch_size": 8, "learning_rate": 5e-5, "epochs": 1}
 
 # The classifier's defaults, by what it starts from. A small table gets more epochs, to reach `least_steps`,
 # and `token_dropout` is the most that long texts get.
-CLASSIFIER_SHAPE = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512}
+CLASSIFIER_SHAPE = {
+    **{"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512},
+    **{"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+}
+_RECIPE = ("learning_rate", "batch_size", "epochs", "least_steps", "token_dropout", "weight_average")
 RECIPES: dict[str, dict[str, Any]] = {
-    "scratch": {"learning_rate": 4e-4, "batch_size": 32, "epochs": 3, "least_steps": 400, "token_dropout": 0.25},
-    "embeddings": {"learning_rate": 3e-4, "batch_size": 64, "epochs": 3, "least_steps": 400, "token_dropout": 0.25},
-    "whole": {"learning_rate": 1e-4, "batch_size": 64, "epochs": 2, "least_steps": 150, "token_dropout": 0.0},
+    "scratch": dict(zip(_RECIPE, (5e-4, 32, 3, 400, 0.25, 0.2), strict=True)),
+    "embeddings": dict(zip(_RECIPE, (3e-4, 64, 3, 400, 0.25, 0.0), strict=True)),
+    "whole": dict(zip(_RECIPE, (1e-4, 64, 2, 150, 0.0, 0.0), strict=True)),
 }
 
 
@@ -83,7 +87,7 @@ class LMOptions(TrainOptions, kw_only=True, frozen=True):
         Literal["tiny", "small", "paper"] | None, doc("Shape and schedule of a new model. The default is small.")
     ] = None
     penalty: Annotated[NotNegative | None, doc("λ, the weight of the precision cost. The default is 0.01.")] = None
-    noise: Annotated[bool, doc("Remember with noise. Without it the model is a plain GPT-2, as a control.")] = True
+    noise: Annotated[bool | None, doc("Remember with noise, as a new model does. Without it is a plain GPT-2.")] = None
     context: Annotated[Count | None, doc("Tokens in a training block.")] = None
     decay_learning_rate: Annotated[
         Positive | None, doc("Peak learning rate of θ. By default it sums over the run to the paper's.")
@@ -107,6 +111,7 @@ class ClassifierOptions(TrainOptions, kw_only=True, frozen=True):
     max_train_rows: Annotated[Count | None, doc("Train on a stratified sample of this many rows.")] = None
     validation_share: Annotated[Fraction, doc("Share of the rows held out when there is no validation split.")] = 0.1
     token_dropout: Annotated[Fraction | None, doc("Share of the tokens hidden at random in training.")] = None
+    weight_average: Annotated[Fraction | None, doc("Share of the run over which the weights are averaged.")] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -55,7 +55,7 @@ class StudyData:
         written = {
             field_name(key): value for part in (study.settings, study.datasets[name]) for key, value in part.items()
         }
-        settings = located(written, base) | {"trust_remote_code": trust_remote_code}
+        settings: dict[str, Any] = located(written, base) | {"trust_remote_code": trust_remote_code}
         train, validation, test = (settings.pop(split, None) for split in ("data", "validation", "test"))
         options: Any
         if study.task == "lm":

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.utils.data import IterableDataset, Sampler
 
@@ -17,8 +16,7 @@ from ..analysis.inference import inference_twin
 from ..errors import InputError
 from ..modeling_common import token_positions
 from .base_trainer import CogformersTrainer
-
-BEST = "best.safetensors"
+from .best_weights import BestWeights
 
 
 class SimilarLengths(Sampler[int]):
@@ -60,19 +58,30 @@ class TCATrainer(CogformersTrainer):
     Args:
         adaptive_twin: a trained model whose mean budgets on `eval_dataset` calibrate a fixed gate.
         token_dropout: the share of tokens hidden at random in each training batch.
+        weight_average: evaluate and keep a moving average of the weights, over this share of the run.
     """
 
     model_type = "tca"
 
-    def __init__(self, *args: Any, adaptive_twin: Any = None, token_dropout: float = 0.0, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        adaptive_twin: Any = None,
+        token_dropout: float = 0.0,
+        weight_average: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
         self.token_dropout, self.adaptive_twin = token_dropout, adaptive_twin
-        self.compute_metrics = self.compute_metrics or _default_metrics
+        self.compute_metrics: Any = self.compute_metrics or _default_metrics
         if (args[2] if len(args) > 2 else kwargs.get("data_collator")) is None:
             self.data_collator = partial(collate, limit=self.model.config.max_position_embeddings)
         if self.eval_dataset is not None and self.args.eval_strategy == "no":
             self.args.eval_strategy = type(self.args.eval_strategy)("epoch")
-        self._best: dict[str, Tensor] = {}  # the best weights so far, and their `score`
+        if weight_average and self.args.load_best_model_at_end:
+            raise InputError("Checkpoints do not hold the average, so leave out load_best_model_at_end.")
+        self._kept = BestWeights(weight_average)
+        self.add_callback(self._kept)
         self._rows = None if self.train_dataset is None else _token_rows(self.train_dataset)
         self._fit_gate(self.model)
 
@@ -124,31 +133,28 @@ class TCATrainer(CogformersTrainer):
         return {"loss": rows[:, 0].mean().item(), **diagnostic_means(totals)}
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._best = {}
+        self._kept.clear()
         result = super().train(*args, **kwargs)
-        if self._best:
-            self.model.load_state_dict({name: value for name, value in self._best.items() if name != "score"})
+        self._kept.finish(self.model)
         return result
 
-    def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> bool:
-        """Remember the best weights: by `metric_for_best_model` if it is set, and then by the loss."""
-        args = self.args
-        if not args.load_best_model_at_end and "eval_loss" in metrics:
-            name = f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
-            score = [metrics.get(name, np.nan) * (1 if args.greater_is_better else -1), -metrics["eval_loss"]]
-            if np.isfinite(score).all() and (not self._best or score > self._best["score"].tolist()):
-                self._best = {name: value.clone() for name, value in self.model.state_dict().items()}
-                self._best["score"] = torch.tensor(score, dtype=torch.float64)
-        return super()._determine_best_metric(metrics, trial)
+    def _evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """An evaluation during training. The best is that of `metric_for_best_model` if it is set, then of the loss."""
+        with self._kept.averaged(self.model):
+            metrics = super()._evaluate(*args, **kwargs)
+            if not self.args.load_best_model_at_end and "eval_loss" in metrics:
+                name = f"eval_{(self.args.metric_for_best_model or 'loss').removeprefix('eval_')}"
+                sign = 1 if self.args.greater_is_better else -1
+                self._kept.offer(self.model, [sign * metrics.get(name, np.nan), -metrics["eval_loss"]])
+        return metrics
 
     def _save_extras(self, checkpoint: Path) -> None:
-        if self._best and self.args.should_save and not self.is_fsdp_enabled:
-            save_file(self._best, checkpoint / BEST)
+        if self.args.should_save and not self.is_fsdp_enabled:
+            self._kept.save(checkpoint)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         super()._load_from_checkpoint(resume_from_checkpoint, model)
-        if (best := Path(resume_from_checkpoint, BEST)).exists():
-            self._best = {name: value.clone() for name, value in load_file(best).items()}
+        self._kept.load(Path(resume_from_checkpoint), self.args.device)
 
 
 def _token_rows(dataset: Any) -> list[np.ndarray]:

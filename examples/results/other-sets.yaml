@@ -7,4 +7,10 @@ datasets:
 conditions: [sa, tca, tca-rms, tca-rms-clt]
 seeds: [0, 1, 2]
 test: t
-settings: {epochs: 2, batch_size: 128, learning_rate: 8.0e-4, max_length: 256}
+settings:
+  epochs: 2
+  batch_size: 128
+  learning_rate: 8.0e-4
+  max_length: 256
+  weight_average: 0
+  config: {hidden_dropout_prob: 0.1, attention_probs_dropout_prob: 0.1}
