@@ -64,7 +64,7 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
             if len(line) > MAX_LINE:
                 raise InputError(f"Line {number} of {path} is longer than the limit of {MAX_LINE:,} characters.")
-            yield require_text(line, path)
+            yield require_text(line if number > 1 else line.removeprefix("\ufeff"), path)  # UTF-16LE keeps its mark
 
 
 def require_text(text: str, path: Path) -> str:

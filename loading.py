@@ -73,3 +73,8 @@ def plain_backend(tokenizer: Any) -> Any:
     backend.no_truncation()
     backend.encode_special_tokens = True
     return backend
+
+
+def check_vocabulary(model: Any, tokenizer: Any) -> None:
+    if len(tokenizer) > (size := model.config.get_text_config().vocab_size):
+        raise InputError(f"The tokenizer has {len(tokenizer):,} tokens, and the model only {size:,}.")

@@ -28,6 +28,10 @@ class CogformersModel(PreTrainedModel):
     def push_to_hub(self, repo_id: str, *, private: bool | None = True, **kwargs: Any) -> Any:
         return super().push_to_hub(repo_id, private=private, **kwargs)
 
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
+        private = {"private": True} if kwargs.get("push_to_hub") else {}
+        return super().save_pretrained(*args, **private | kwargs)
+
     @classmethod
     def _take_loading_options(cls, keywords: dict[str, Any]) -> dict[str, Any]:
         """Remove the keywords that are not config fields, and return them."""
@@ -40,11 +44,12 @@ class CogformersModel(PreTrainedModel):
         verbosity = logging.get_verbosity()
         logging.set_verbosity_error()  # transformers would warn of the new weights
         try:
-            options = {"dtype": torch.float32, **loading}
+            options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, **loading}
             model, report = cls.from_pretrained(name, config=config, output_loading_info=True, **options)
         finally:
             logging.set_verbosity(verbosity)
-        if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in new)):
+        unloaded = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
+        if missing := sorted(key for key in unloaded if not any(part in key for part in new)):
             raise ValueError(f"{name} lacks {len(missing)} weights that this config needs, such as {missing[0]}.")
         return model
 

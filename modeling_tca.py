@@ -282,6 +282,11 @@ class TCAPreTrainedModel(CogformersModel):
             raise ValueError(f"calibrate needs {len(table)} budgets from 0 to 1, one a layer, not {values.tolist()}.")
         table.copy_(values)
 
+    def reset_head(self) -> None:
+        head = self.base_model.classifier
+        head.weight.detach().normal_(std=self.config.initializer_range)
+        head.bias.detach().zero_()
+
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
         """As in transformers. A new token counts as the rarest, since training never saw it."""
         embeddings, gate = super().resize_token_embeddings(*args, **kwargs), self.base_model.gate
@@ -404,7 +409,9 @@ class TCAForSequenceClassification(TCAPreTrainedModel):
         fields = {key: value for key, value in source.items() if key in TCAConfig.__annotations__}
         whole = TCAConfig(**fields | config)
         if whole.is_bert_attention if embeddings_only is None else not embeddings_only:
-            return cls._from_foreign(name, whole, new=("classifier", "gate"), **loading)
+            model = cls._from_foreign(name, whole, new=("classifier", "gate"), **loading)
+            model.reset_head()  # a fine-tuned BERT brings one for another task
+            return model
         shallow = TCAConfig(**fields | {"num_hidden_layers": 1})
         donor = TCAModel._from_foreign(name, shallow, new=("classifier", "gate"), **loading)
         model = cls(TCAConfig(**fields | {"num_hidden_layers": TCAConfig.num_hidden_layers} | config))

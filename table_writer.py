@@ -1,10 +1,12 @@
 """The one writer of tables. The suffix of the file picks the format, and standard output gets TSV."""
 
+import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pandas as pd
@@ -42,10 +44,14 @@ def write_table(chunks: pd.DataFrame | Iterable[pd.DataFrame], output: str | Pat
             if kind in (".jsonl", ".ndjson", ".json"):
                 records = (dict(zip(frame.columns, row, strict=True)) for row in _values(frame))
                 file.writelines(json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
-            elif kind == ".csv":
-                frame.map(_defuse).rename(columns=_defuse).to_csv(file, index=False, header=not index)
             else:
-                frame.to_csv(file, sep="\t", index=False, header=not index, lineterminator="\n")
+                rows = [list(frame.columns)] * (not index) + _values(frame)
+                if kind == ".csv":
+                    csv.writer(file).writerows(map(_defuse, row) for row in rows)
+                else:
+                    # csv quotes a carriage return only if its own lines end with one.
+                    lines = SimpleNamespace(write=lambda line: file.write(f"{line[:-2]}\n"))
+                    csv.writer(lines, delimiter="\t").writerows(rows)
 
 
 def _defuse(cell: Any) -> Any:
@@ -82,7 +88,7 @@ def _write_workbook(frames: Iterator[pd.DataFrame], path: Path) -> None:
     sheet = book.create_sheet()
 
     def cell(value: Any) -> Any:
-        if not isinstance(value, str | list | dict):
+        if not isinstance(value, str | list | dict) and getattr(value, "tzinfo", None) is None:
             return value
         if len(str(value)) > _SHEET_CELL or ILLEGAL_CHARACTERS_RE.search(str(value)):
             raise InputError(f"The cell {str(value)[:40]!r} is too long for xlsx or has control characters. Write TSV.")

@@ -1,7 +1,8 @@
 """From a list of words to the text that a model reads, and from its tokens back to the words."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ _UNSPACED = regex.compile(
 _LEANS_LEFT = regex.compile(
     r"""(?i)[.,;:!?%…،؛؟।\p{Pe}\p{Pf}]["'\p{Po}\p{Pe}\p{Pf}]*|''|n['’]t\p{P}*|['’](s|d|m|ll|re|ve)\p{P}*"""
 )
+_CLOSING = {'"': '"', "'": "'", "„": "“”", "‚": "‘’"}  # for marks whose closing partner could also open
 _LEANS_RIGHT = regex.compile(r"[\p{Ps}\p{Pi}¿¡$£`]+")
 
 
@@ -35,35 +37,44 @@ def join_words(words: Sequence[str], separator: str | None = None) -> tuple[str,
 
     No space goes before closing punctuation or a clitic, after opening punctuation, or inside an unspaced script.
     """
-    parts: list[str] = []
-    spans, length, leans_right, open_quotes = [], 0, True, set[str]()
-    for index, raw in enumerate(words):
-        if not (word := " ".join(unicodedata.normalize("NFC", raw).split())):
-            continue
-        if len(word) > MAX_WORD:
-            raise InputError(f"The word {word[:30]!r}… is longer than the limit of {MAX_WORD:,} characters.")
-        straight_quote = word in ('"', "'")
-        closes = word in open_quotes if straight_quote else not word.isalnum() and _LEANS_LEFT.fullmatch(word)
-        if word == "'" and parts and parts[-1].endswith("s"):  # the boys ' room
-            closes = True
-        unspaced = parts and not word.isascii() and _UNSPACED.match(word) and _UNSPACED.match(parts[-1][-1])
-        gap = (
-            ""
-            if not parts
-            else separator
-            if separator is not None
-            else ""
-            if leans_right or closes or unspaced
-            else " "
-        )
-        parts += [gap, word]
-        spans.append((index, length + len(gap), length := length + len(gap) + len(word)))
-        if straight_quote:
-            open_quotes = open_quotes - {word} if closes else open_quotes | {word}
-        elif word.count('"') % 2:
-            open_quotes ^= {'"'}
-        leans_right = not closes if straight_quote else not word.isalnum() and bool(_LEANS_RIGHT.fullmatch(word))
+    cleaned = [
+        (i, word) for i, raw in enumerate(words) if (word := " ".join(unicodedata.normalize("NFC", raw).split()))
+    ]
+    for word in (word for _, word in cleaned if len(word) > MAX_WORD):
+        raise InputError(f"The word {word[:30]!r}… is longer than the limit of {MAX_WORD:,} characters.")
+    gaps = _gaps([word for _, word in cleaned]) if separator is None else repeat(separator)
+    parts, spans, length = list[str](), [], 0
+    for (index, word), gap in zip(cleaned, gaps, strict=False):
+        parts.append(gap + word if parts else word)
+        length += len(parts[-1])
+        spans.append((index, length - len(word), length))
     return "".join(parts), spans
+
+
+def _gaps(words: list[str]) -> Iterator[str]:
+    """What stands before each word."""
+    awaited: list[str] = []  # the marks that would close the open quotations
+    lone_marks, opens, previous = words.count("'"), False, " "
+    for word in words:
+        after_opening, plain = opens, word.isalnum()
+        lone_marks -= word == "'"
+        if awaited and word in awaited[-1] and len(word) == 1:
+            closes, opens = bool(awaited.pop()), False
+        elif word == "'" and previous.endswith("s") and lone_marks % 2 == 0:  # the boys ' room
+            closes, opens = True, False
+        elif word in _CLOSING:
+            awaited.append(_CLOSING[word])
+            closes, opens = False, True
+        else:
+            closes, opens = (not plain and bool(kind.fullmatch(word)) for kind in (_LEANS_LEFT, _LEANS_RIGHT))
+            if awaited and not plain and sum(map(word.count, awaited[-1])) % 2 and awaited[-1] != "'":
+                awaited.pop()
+            elif not plain and word[0] in _CLOSING and word[0] != "'" and word.count(word[0]) == 1:
+                awaited += [] if regex.search(f"[{_CLOSING[word[0]]}]", word[1:]) else [_CLOSING[word[0]]]
+        seam = previous[-1] + word[0]
+        unspaced = not seam.isascii() and _UNSPACED.search(seam) and not regex.search(r"\p{Cased_Letter}", seam)
+        yield "" if after_opening or closes or unspaced else " "
+        previous = word
 
 
 def align(tokenizer: Any, texts: Sequence[Sequence[str]], separator: str | None = None) -> list[Aligned]:

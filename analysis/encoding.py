@@ -8,8 +8,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..cells import as_text
 from ..loading import plain_backend
-from ..table_reader import Table, as_text
+from ..table_reader import Table, column_key
 
 # The usual names of a text's column, each with that of its pair's.
 PAIRS = {
@@ -29,7 +30,7 @@ Example = dict[str, Any]
 def text_columns(table: Table, text: str | None, pair: str | None) -> list[str]:
     """The column of the texts, and that of their pairs if there is one."""
     first = table.require(text, TEXT_COLUMNS, "--text-column")
-    usual = PAIRS.get(str(first).lower())
+    usual = PAIRS.get(column_key(first))
     second = table.find(pair, [usual] if usual else [], "--pair-column")
     return [first] if second is None else [first, second]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ..cells import as_text
 from ..errors import InputError
-from ..table_reader import as_text
 
 MISSING_LABELS = ("NA", "NaN", "#N/A")
 Labels = tuple[str, ...]  # those of one row

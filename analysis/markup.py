@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..table_reader import as_text
+from ..cells import as_text
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},

@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 import regex
 
+from ..cells import numbers
 from ..errors import InputError
-from ..table_reader import Source, Table, numbers
+from ..messages import log
+from ..table_reader import Source, Table
 from .settings import ReadingTimeOptions
 from .word_tables import WordColumns, cells_as_text, describe, rebuild
 
@@ -46,7 +48,13 @@ class ReadingData:
             self._sources = [(table, self.frame, self.word_of_row)]
         else:
             self._use_stimuli(options.stimuli, table, columns)
+        if columns.participant is None and len(set(self.word_of_row)) < len(self.word_of_row):
+            raise InputError(
+                "Some words have several rows. Name the column of their readers with --participant-column."
+            )
         self.words = self._describe_words()
+        readers = f"{self.participants.max() + 1} participants" if self.has_participants else "word means"
+        log.info("Read %d texts with %s words, as %s.", len(self.texts), f"{len(self.words):,}", readers)
         self.surprisals: list[str] = []
         for name in options.surprisal_column:
             in_nats = options.unit == "nats" if options.unit else "nats" in name.lower()
@@ -63,6 +71,8 @@ class ReadingData:
             stimuli.find(None, [columns.position], "--position-column"),
             None,
         )
+        if theirs.position is None and columns.word is None:  # nothing would show that they count from 0 or from 1
+            raise InputError(f"{path} needs a column {columns.position!r} too, since the reading times have no words.")
         frame = _rows_of(stimuli)
         self.texts, word_of_stimulus = rebuild(frame, theirs)
         known = pd.Series(

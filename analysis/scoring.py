@@ -18,6 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from ..errors import InputError
 from ..files import digest
 from ..hardware import fast_at_bf16, own_random_numbers
+from ..loading import check_vocabulary
 from ..messages import progress
 from .alignment import Aligned, align, word_initial_tokens
 from .encoding import batches_by_length
@@ -107,8 +108,7 @@ class Scorer:
             model = copy.deepcopy(model).float()
         self.device, self.tokens = model.device, 2048 if model.device.type == "cpu" else 8192
         self.is_initial = np.zeros(model.get_output_embeddings().weight.shape[0], bool)
-        if len(tokenizer) > len(self.is_initial):
-            raise InputError(f"The tokenizer has {len(tokenizer)} tokens, and the model only {len(self.is_initial)}.")
+        check_vocabulary(model, tokenizer)
         self.is_initial[word_initial_tokens(tokenizer)] = True
         boundary = self.is_initial.copy()
         boundary[[token for token in (tokenizer.eos_token_id, tokenizer.sep_token_id) if token is not None][:1]] = True

@@ -9,10 +9,10 @@ import pandas as pd
 from scipy import sparse
 from transformers import AutoModelForCausalLM
 
+from ..cells import as_text
 from ..errors import InputError
 from ..loading import model_and_tokenizer
-from ..messages import log
-from ..table_reader import Table, Texts, as_text, text_table
+from ..table_reader import Table, Texts, text_table
 from ..table_writer import with_columns
 from .scoring import Scorer, TextScores
 from .settings import ScoringOptions, SurprisalOptions
@@ -39,8 +39,6 @@ def surprisal_chunks(model: Any, texts: Texts, tokenizer: Any = None, **options:
     if settings.text_column is None and table.find(settings.word_column, ["word"], "--word-column"):
         columns, by_word = WordColumns.of(table, settings), True
         chunks = whole_text_chunks(table, columns)
-        if not columns.text_id:
-            log.info("There is no column text_id, so all rows are one text.")
     else:
         columns, by_word = WordColumns("word", ["text_id"], "position", None), False
         chunks = _split_into_words(table, table.require(settings.text_column, TEXT_COLUMNS, "--text-column"))

@@ -7,11 +7,22 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from ..cells import Row, as_text, numbers
 from ..errors import InputError
-from ..table_reader import Row, Table, as_text, numbers
+from ..messages import log
+from ..table_reader import Table
 from .settings import WordTableOptions
 
-PARTICIPANT_COLUMNS = ("participant", "participant_id", "subject", "subject_id", "subj", "workerid")
+PARTICIPANT_COLUMNS = (
+    "participant",
+    "participant_id",
+    "subject",
+    "subject_id",
+    "subjectid",
+    "participantid",
+    "subj",
+    "workerid",
+)
 CHUNK = 20_000  # rows
 
 
@@ -31,6 +42,8 @@ class WordColumns:
     def of(cls, table: Table, options: WordTableOptions, needs_word: bool = True) -> "WordColumns":
         find_word = table.require if needs_word else table.find
         text_id = [table.find(name, ["text_id"], "--text-id-column") for name in options.text_id_column or [None]]  # type: ignore[list-item]
+        if text_id == [None]:
+            log.warning("%s has no column text_id, so all its rows are one text. See --text-id-column.", table.name)
         return cls(
             find_word(options.word_column, ["word"], "--word-column"),
             [name for name in text_id if name is not None],
@@ -93,7 +106,20 @@ def rebuild(frame: pd.DataFrame, columns: WordColumns) -> Texts:
             "the whole texts from --stimuli."
         )
     words = [part.tolist() for part in np.split(distinct.word.to_numpy(), np.flatnonzero(np.diff(distinct.text)) + 1)]
+    for name, text in zip(names, words, strict=True) if columns.position is None else ():
+        _refuse_repetition(name, text)
     return Texts(words, places.groupby(["text", "place"]).ngroup().to_numpy())
+
+
+def _refuse_repetition(name: str, words: list[str]) -> None:
+    """A text that is one passage several times over is the rows of several participants."""
+    joined = "\0".join(words) + "\0"
+    passage = joined[: (joined + joined).find(joined, 1)]
+    if len(passage) < len(joined) and len(set(passage.split("\0"))) > 4:
+        raise InputError(
+            f"In {describe(name)}, the same {passage.count(chr(0))} words come {len(joined) // len(passage)} times "
+            "over. If these are several readings of it, pass --participant-column and --position-column."
+        )
 
 
 def whole_text_chunks(table: Table, columns: WordColumns) -> Iterator[pd.DataFrame]:

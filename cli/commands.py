@@ -74,8 +74,8 @@ def train_classifier(args: Namespace, options: Keywords) -> None:
 
 def predict(args: Namespace, options: Keywords) -> None:
     """Label each row of a file with a classifier."""
-    page = Path(args.html or Path(args.output or Path(args.path).name).with_suffix(".explained.html"))
     check_output(args.output, [require_file(args.path)])
+    page = Path(args.html or Path(args.output or Path(args.path).name).with_suffix(".explained.html"))
     check_output(page, [args.path, args.output])
     _check_models(args.model)
     _write(analysis.predict_chunks(args.model, args.path, **options), args.output)

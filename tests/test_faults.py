@@ -122,3 +122,14 @@ def test_help_and_mistakes_are_answered_without_importing_torch(line, message):
     result = subprocess.run(command, capture_output=True, text=True, cwd=TESTS.parent)
     assert result.returncode == bool(message) and message in result.stderr
     assert not any(word in result.stderr for word in ("Traceback", " torch", " pandas"))
+
+
+def test_a_run_stopped_after_its_last_checkpoint_takes_no_further_step_and_keeps_asked_for_checkpoints(tmp_path):
+    (text := tmp_path / "text.txt").write_text(prose())
+    for name in ("run", "undisturbed"):
+        train_lm(text, tmp_path / name, **LM_OPTIONS, arguments={"save_steps": 2, "lr_scheduler_type": "constant"})
+    (tmp_path / "run" / "all_results.json").unlink()
+    for name in ("run", "undisturbed"):
+        train_lm(text, tmp_path / name, **LM_OPTIONS, arguments={"lr_scheduler_type": "constant"})
+    assert_same_weights(tmp_path / "run", tmp_path / "undisturbed")
+    assert len(list(tmp_path.glob("*/checkpoint-*"))) == 6

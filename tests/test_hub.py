@@ -59,7 +59,7 @@ def hub(tmp_path_factory):
 
 
 def test_pushes_are_private_and_hold_nothing_of_the_machine(hub):
-    assert hub.private == {"me/lm": True, "me/tca": False}
+    assert hub.private["me/lm"] and not hub.private["me/tca"]
     for name in ("me/lm", "me/tca"):
         assert len(hub.commits[name]) > 3
         for files in hub.commits[name][1:]:
@@ -93,6 +93,13 @@ def test_a_failed_push_says_what_to_do_and_can_be_repeated(hub, tmp_path):
     hub.failures = {}
     assert commands(hub, tmp_path, *pushes) == ["done"] * 4
     assert hub.files("me/d") == hub.files("me/lm") | {"README.md": b"My own card"}
+
+
+def test_the_models_own_pushes_are_private_too(hub, tmp_path):
+    load = "import sys, cogformers; model = cogformers.WMGPT2Model.from_pretrained(sys.argv[1]); "
+    push = "model.push_to_hub('me/own'); model.save_pretrained('saved', push_to_hub=True, repo_id='me/saved')"
+    python("-c", load + push, hub.root / "lm", env=hub.environment, cwd=tmp_path)
+    assert all(hub.private[name] and "modeling_wmgpt2.py" in hub.files(name) for name in ("me/own", "me/saved"))
 
 
 def test_a_missing_token_is_caught_before_training(hub, tmp_path):

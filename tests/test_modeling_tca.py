@@ -7,7 +7,14 @@ from hypothesis import strategies as st
 from support import MINILM, tiny_classifier
 from torch.nn import functional as F
 from torch.testing import assert_close
-from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer, BertModel
+from transformers import (
+    AutoModel,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    BertConfig,
+    BertForSequenceClassification,
+    BertModel,
+)
 
 from cogformers import TCAConfig, TCAForSequenceClassification
 from cogformers.modeling_common import Dropout
@@ -191,3 +198,14 @@ def test_from_encoder():
     assert_close(default.embeddings.word_embeddings.weight, bert.embeddings.word_embeddings.weight)
     assert not torch.allclose(default.encoder.layer[0].output.dense.weight, bert.encoder.layer[0].output.dense.weight)
     assert len(TCAForSequenceClassification.from_encoder(MINILM, embeddings_only=False).bert.encoder.layer) == 6
+
+
+@pytest.mark.parametrize(("labels", "embeddings_only"), [(3, True), (3, False), (2, False)])
+def test_from_a_fine_tuned_encoder_the_head_is_new(tmp_path, labels, embeddings_only):
+    shape = {"vocab_size": 50, "hidden_size": 12, "num_hidden_layers": 1, "intermediate_size": 8, "num_labels": 3}
+    source = BertForSequenceClassification(BertConfig(**shape))
+    source.classifier.bias.data += 1
+    source.save_pretrained(tmp_path)
+    model = TCAForSequenceClassification.from_encoder(tmp_path, embeddings_only, num_labels=labels)
+    assert model.bert.classifier.bias.tolist() == [0] * labels
+    assert_close(model.get_input_embeddings().weight, source.get_input_embeddings().weight)

@@ -153,6 +153,11 @@ def test_bad_study_files_are_refused(tmp_path, text, message):
         read_study(tmp_path / "study.yaml")
 
 
+def test_exponents_are_numbers(tmp_path):
+    (tmp_path / "study.yaml").write_text(START + "settings: {set: {weight_decay: 1e-2}}")
+    assert read_study(tmp_path / "study.yaml").settings == {"set": {"weight_decay": 0.01}}
+
+
 @pytest.mark.parametrize("path", sorted((TESTS.parent / "examples").glob("**/*.yaml")), ids=lambda path: path.name)
 def test_examples_list_their_runs(path, capsys):
     cli("study", path, "--dry-run")

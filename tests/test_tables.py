@@ -9,9 +9,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from cogformers import files
+from cogformers.cells import numbers
 from cogformers.errors import InputError
 from cogformers.options import InputOptions
-from cogformers.table_reader import Table, numbers
+from cogformers.table_reader import Table
 from cogformers.table_writer import write_table
 
 WORDS = ['"Why', 'not?"', "NA", "null", "1e3", "007", "café", "=1+1", "a, b; c", '"so"']
@@ -41,6 +42,8 @@ def read(path, content=None, **options):
         "cr.tsv": BARE.replace("\n", "\r"),
         "title.csv": 'The "word" list, 2024\n\n' + FRAME.to_csv(index=False) + ",\n\n",
         "header.tsv": BARE.replace("word\ttime", " Word \tTIME\t", 1).replace("\nNA", "\n\n\t\nNA"),
+        "one word title.csv": "Word\n" + FRAME.to_csv(index=False),
+        "wrapped header.csv": FRAME.assign(**{"Rating\n(1-5)": 1})[["word", "Rating\n(1-5)", "time"]].to_csv(),
         "a.TSV.gz": gzip.compress(BARE.encode()),
         "a.jsonl": FRAME.to_json(orient="records", lines=True) + "\n",
     }.items(),
@@ -56,8 +59,8 @@ def test_files_as_people_save_them(tmp_path, name, content):
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
 def test_what_pandas_writes_is_never_misread(tmp_path_factory, cells, delimiter, quoting):
-    # A cell with both a tab and a line break can spell the same bytes as rows of a corpus with bare marks.
-    assume(delimiter != "\t" or quoting == csv.QUOTE_ALL or not any({"\t", "\n"} <= set(cell) for cell in cells))
+    # A cell with both the delimiter and a line break can spell the same bytes as rows of a corpus with bare marks.
+    assume(quoting == csv.QUOTE_ALL or not any({delimiter, "\n"} <= set(cell) for cell in cells))
     frame = pd.DataFrame({"word": cells, "time": "1"})
     content = frame.to_csv(sep=delimiter, quoting=quoting, index=False)
     assert read(tmp_path_factory.getbasetemp() / "property.csv", content) == frame.to_numpy().tolist()
@@ -74,6 +77,8 @@ def test_bare_marks_that_happen_to_pair_up_are_still_text(tmp_path, words):
     [
         ('word\ttime\n"Well,"\t1\n', "--quoting", {"quoting": "none"}),
         ('word,time\n"Why,1\nso,2\n', "--quoting none", {"quoting": "none"}),
+        ('word,time\n"Why,1\nso",2\n', "--quoting", {"quoting": "none"}),
+        ("word,time\na,1\n".encode("utf-16"), "--encoding", {"encoding": "utf-16le"}),
         ("word,time\ncafé,1\n".encode("cp1252"), "--encoding", {"encoding": "cp1252"}),
         ("word,time\na,1\n".encode("utf-16"), "--encoding", {"encoding": "utf-16"}),
     ],
@@ -90,6 +95,8 @@ def test_an_unclear_file_names_the_option_that_settles_it(tmp_path, content, mes
         ("a.csv", "word,time\nwell,then,1\n", "Row 1 .* has 3 cells"),
         ("a.csv", "word,time,time\n", "two columns named 'time'"),
         ("a.csv", "token,rt\n", "no column 'word'. It has 'token', 'rt'"),
+        ("a.csv", "id,body,kind\n1,so,word\n", "It has 'id', 'body', 'kind'"),
+        ("a.jsonl", '{"word": "cut \\ud83d"}', "Line 1"),
         ("a.csv", "", "It has nothing"),
         ("a.csv.gz", gzip.compress(BARE.encode())[:-9], "not a whole gzip"),
         ("a.jsonl", '{"word": "a"}\n[1]\n', "Line 2"),
@@ -160,3 +167,18 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         write_table(chunks(), tmp_path / "a.tsv")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("cells", [["two\nlines", "ok"], ["Good, really", "", "a\tb"], ['"so"', "x; y"]])
+def test_a_csv_with_one_column(tmp_path, cells):
+    pd.DataFrame({"text": cells}).to_csv(tmp_path / "a.csv", index=False)
+    assert Table(tmp_path / "a.csv", ["text"], InputOptions()).frame().text.tolist() == cells
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv"])
+def test_output_keeps_long_numbers_and_carriage_returns(tmp_path, suffix):
+    write_table(
+        pd.DataFrame({"word": ["a\rb", "c"], "time": [2**62 + 1, None]}, dtype=object), tmp_path / f"a.{suffix}"
+    )
+    back = pd.read_csv(tmp_path / f"a.{suffix}", sep="," if suffix == "csv" else "\t", dtype=str, keep_default_na=False)
+    assert back.to_numpy().tolist() == [["a\rb", str(2**62 + 1)], ["c", ""]]

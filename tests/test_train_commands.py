@@ -85,6 +85,8 @@ def test_a_file_read_in_pieces_tokenises_as_the_whole(tmp_path, lm_folder, monke
         ("text", {"config": {"n_head": 5}}, "multiple of n_head"),
         ("text", {"config": {"n_layers": 5}}, "Did you mean 'n_layer'"),
         ("text", {"arguments": {"weight_dekay": 1}}, "Did you mean 'weight_decay'"),
+        (prose(3000), {"penalty": 1, "noise": False}, "no precision to penalise"),
+        (prose(3000), {"config": {"vocab_size": 100}}, "the model only 100"),
         ("text", {"penalty": -1}, "penalty cannot be -1"),
         (prose(3000), {"learning_rate": 1e12, "arguments": {"max_grad_norm": 0, "save_strategy": "no"}}, "not finite"),
     ],
@@ -203,6 +205,10 @@ def test_starting_from_an_encoder_and_from_a_classifier(tmp_path, classifier_fol
         1: "y",
         2: "z",
     }
+
+
+def test_a_pair_is_found_under_spaced_headers():
+    assert "pair" in labelled(reviews(9).rename(columns={"text": "Text A"}).assign(**{"Text B": "x"})).splits["train"]
 
 
 def test_hub_data_sets_as_they_really_are(monkeypatch):

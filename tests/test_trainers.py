@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from scripts.one_step import new_model, one_step, rows
 from sklearn import metrics
 from support import TESTS, tiny_classifier, tiny_lm, torchrun
@@ -23,6 +23,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from cogformers.analysis.metrics import classification_metrics
 from cogformers.errors import InputError
 from cogformers.train import TCATrainer, WMTrainer
+from cogformers.train.card import training_record
 from cogformers.train.tca_trainer import SimilarLengths
 
 
@@ -118,11 +119,14 @@ def test_trainers_take_remote_code_and_lora_and_report_to_callbacks(tmp_path, ar
     task, targets = ("CAUSAL_LM", ["c_attn"]) if kind == "lm" else ("SEQ_CLS", ["query", "value"])
     lora = get_peft_model(model, LoraConfig(task_type=task, target_modules=targets, fan_in_fan_out=kind == "lm"))
     trainer(lora, arguments(learning_rate=0.01, logging_steps=1), None, rows(kind), callbacks=[Logger]).train()
-    changed = [
-        key
-        for key, value in lora.merge_and_unload().state_dict().items()
-        if not value.equal(original.state_dict()[key])
-    ]
+    ids = rows("lm")[0]["input_ids"][None]
+    lora.save_pretrained(tmp_path / "adapter")
+    reloaded = PeftModel.from_pretrained(type(original).from_pretrained(tmp_path / "saved"), tmp_path / "adapter")
+    assert_close(reloaded.eval()(ids).logits, lora.eval()(ids).logits, atol=1e-4, rtol=1e-4)
+    merged = reloaded.merge_and_unload().state_dict()
+    changed = [key for key, value in merged.items() if not value.equal(original.state_dict()[key])]
+    assert any(key.endswith(("raw_decay", "idf")) for key in changed)
+    assert kind != "lm" or merged["transformer.memory.raw_decay"].min() > 3
     assert any(targets[0] in key for key in changed) and not any("LayerNorm" in key or "ln_" in key for key in changed)
     assert all(isinstance(value, float) for value in seen.values()) and ("perplexity" in seen) == (kind == "lm")
 
@@ -158,6 +162,7 @@ def test_the_classifier_fits_idf_on_training_alone_and_ends_with_its_best_model(
     trainer.train()
     assert model.bert.gate.idf[[7, 9]].tolist() == [0, 1]
     losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+    assert training_record(trainer)["metrics"]["eval_loss"] == min(losses)
     scores = trainer.evaluate()
     assert scores["eval_loss"] == pytest.approx(min(losses)) and min(losses) < losses[-1]
     assert {"eval_brier", "eval_attention_entropy_layer_1", "eval_score_dispersion_layer_0"} <= set(scores)

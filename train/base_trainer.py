@@ -1,5 +1,6 @@
 """What both trainers add to `transformers.Trainer`: seeding, guards against divergence, and careful pushes."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,12 +42,16 @@ class SeedEachStep(TrainerCallback):
 
 class CogformersTrainer(Trainer):
     model_type: str
+    fitted_module: str  # what the trainer fits beside the weights, which an adapter must therefore hold too
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # By model_type, since a model from remote code is no instance of this package's classes.
         if getattr(self.model.config, "model_type", None) != self.model_type:
             raise InputError(f"{type(self).__name__} trains {self.model_type} models, not {type(self.model).__name__}.")
+        if hasattr(self.model, "peft_config"):
+            self._save_with_adapter()
+        self.kept_step: int | None = None  # of the weights that training ended with, if not the last
         self.args.logging_nan_inf_filter = False  # it would hide a non-finite loss, and it stalls a GPU every step
         self.add_callback(SeedEachStep)
         self._row_totals: Tensor | None = None  # left by compute_loss: figures for each row of its batch
@@ -54,6 +59,20 @@ class CogformersTrainer(Trainer):
         self._loss_only = False
         if self.args.device.type == "cpu":
             keep_freed_memory()
+
+    def _save_with_adapter(self) -> None:
+        from peft.utils.other import set_additional_trainable_modules
+
+        for name, adapter in self.model.peft_config.items():
+            if self.fitted_module not in (adapter.modules_to_save or ()):
+                only_ours = copy.copy(adapter)
+                only_ours.modules_to_save, only_ours.trainable_token_indices = [self.fitted_module], None
+                set_additional_trainable_modules(self.model, only_ours, self.model.config, name)
+                adapter.modules_to_save = [*(adapter.modules_to_save or ()), self.fitted_module]
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step < self.state.max_steps:  # resumed at its last step, Trainer would take one more
+            super()._run_epoch(*args, **kwargs)
 
     def create_model_card(self, model_name: str | None = None, **kwargs: Any) -> None:
         if self.is_world_process_zero():

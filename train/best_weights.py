@@ -1,5 +1,6 @@
 """The weights that a classifier's run ends with: the best evaluated ones, optionally of a moving average."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,7 +28,7 @@ class BestWeights(TrainerCallback):
     def clear(self) -> None:
         self.average: list[Tensor] = []
         self.best: list[Tensor] = []
-        self.score = [-torch.inf]
+        self.score = [-math.inf, 0.0]  # of the best weights, and last their step
 
     @torch.no_grad()
     def on_step_end(self, args: Any, state: Any, control: Any, model: nn.Module, **kwargs: Any) -> None:
@@ -46,13 +47,16 @@ class BestWeights(TrainerCallback):
         finally:
             _assign(model, own)
 
-    def offer(self, model: nn.Module, score: list[float]) -> None:
-        if score > self.score:  # never for NaN
-            self.best, self.score = _copies(model), score
+    def offer(self, model: nn.Module, score: list[float], step: int) -> None:
+        if score > self.score[:-1] and not any(map(math.isnan, score)):
+            self.best, self.score = _copies(model), [*score, step]
 
-    def finish(self, model: nn.Module) -> None:
+    def finish(self, model: nn.Module) -> int | None:
+        """Give the model the weights to keep, and return the step at which they were evaluated."""
+        step = int(self.score[-1]) if self.best else None
         _assign(model, self.best or self.average)
         self.clear()
+        return step
 
     def save(self, checkpoint: Path) -> None:
         tensors = {f"{name}.{i}": t for name in ("average", "best") for i, t in enumerate(getattr(self, name))}

@@ -25,7 +25,12 @@ def training_record(trainer: Any) -> dict[str, Any]:
 
 
 def latest_evaluation(trainer: Any) -> dict[str, float]:
-    return next((entry for entry in reversed(trainer.state.log_history) if "eval_loss" in entry), {})
+    """That of the best weights, if training has ended with them, and otherwise the last."""
+    state = trainer.state
+    restored = trainer.args.load_best_model_at_end and not trainer.is_in_train
+    step = state.best_global_step if restored else trainer.kept_step
+    evaluations = (entry for entry in reversed(state.log_history) if "eval_loss" in entry)
+    return next((entry for entry in evaluations if step in (None, entry["step"])), {})
 
 
 def model_card(config: dict[str, Any], record: dict[str, Any], repository: str | None) -> str:

@@ -15,7 +15,7 @@ from ..analysis.inference import inference_twin
 from ..configuration import TCAConfig
 from ..errors import InputError, as_input_error
 from ..hardware import default_device
-from ..loading import load_config, load_model
+from ..loading import check_vocabulary, load_config, load_model
 from ..messages import log
 from ..modeling_tca import TCAForSequenceClassification
 from ..table_reader import Source
@@ -25,6 +25,9 @@ from .run_folder import RunFolder
 from .settings import ADAPTIVE_TWINS, CLASSIFIER_SHAPE, CONDITIONS, RECIPES, ClassifierOptions
 from .tca_trainer import TCATrainer
 
+_GREATER_IS_BETTER = {"accuracy": True, "macro_f1": True} | dict.fromkeys(
+    ("loss", "log_loss", "calibration_error", "brier"), False
+)
 _SWITCHES = ("attention_type", "branch_norm", "branch_norm_scope", "gate", "load_weights", "detach_load")
 
 
@@ -42,6 +45,8 @@ def train_classifier(
 def check(options: ClassifierOptions) -> ClassifierOptions:
     """Refuse settings that cannot work, before any data is read."""
     check_names(options, TCAConfig)
+    if str(options.arguments.get("metric_for_best_model", "loss")).removeprefix("eval_") not in _GREATER_IS_BETTER:
+        raise InputError(f"metric_for_best_model must be one of {', '.join(_GREATER_IS_BETTER)}.")
     if options.from_model is None:
         with as_input_error():
             TCAConfig(**CLASSIFIER_SHAPE | _switches(options))
@@ -95,13 +100,22 @@ def _make_trainer(
         model, start = _make_model(data, options)
     if budgets is not None:
         model.calibrate(budgets)
+    elif model.config.gate == "fixed" and not model.bert.gate.is_set("fixed_budgets"):
+        raise InputError("A fixed gate needs calibrating. Pass --condition tca-rms-fixed, which does that.")
+    check_vocabulary(model, tokenizer)
 
     recipe, train = RECIPES[start], examples["train"]
     batch_size = options.batch_size or recipe["batch_size"]
     epochs = max(recipe["epochs"], min(math.ceil(recipe["least_steps"] / math.ceil(len(train) / batch_size)), 30))
     filled = {"learning_rate": options.learning_rate or recipe["learning_rate"], "epochs": options.epochs or epochs}
     options = msgspec.structs.replace(options, batch_size=batch_size, **filled)
-    defaults = {"metric_for_best_model": "accuracy", "per_device_eval_batch_size": 64, "weight_decay": 0.01}
+    metric = options.arguments.get("metric_for_best_model", "accuracy").removeprefix("eval_")
+    defaults = {
+        "metric_for_best_model": metric,
+        "greater_is_better": _GREATER_IS_BETTER[metric],
+        "per_device_eval_batch_size": 64,
+        "weight_decay": 0.01,
+    }
     args = training_arguments(folder, options, len(train), 64 if default_device().type == "cpu" else 256, 6, defaults)
     log.info("Training on %s rows with %d labels.", f"{len(train):,}", len(data.names))
     validation = sorted(examples["validation"], key=lambda example: len(example["input_ids"]))
@@ -138,5 +152,5 @@ def _make_model(data: LabelledData, options: ClassifierOptions) -> tuple[Any, st
         ), "whole" if whole else "embeddings"
     model = load_model(AutoModelForSequenceClassification, source, ignore_mismatched_sizes=True, **fields)
     if before.id2label != model.config.id2label:  # the old head answers another question
-        model.bert.classifier.reset_parameters()
+        model.reset_head()
     return model, "whole"

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from ..cells import as_text
 from ..errors import InputError
 from ..files import digest, is_on_hub, open_text, require_text
 from ..head_loss import IGNORED
 from ..loading import plain_backend
-from ..table_reader import Table, as_text, text_or_table
+from ..table_reader import Table, text_or_table
 from .settings import LMOptions
 from .sources import files_in, hub_splits
 
@@ -53,7 +54,7 @@ class Corpus:
     def _file(self, path: Path) -> Iterator[Piece]:
         """A file in pieces. They are cut where a word ends, so that they tokenise as the whole would."""
         with open_text(path, self.options.encoding) as file:
-            text = require_text(file.read(PIECE), path).lstrip()
+            text = require_text(file.read(PIECE), path).removeprefix("\ufeff").lstrip()
             while more := require_text(file.read(PIECE), path):
                 text = self._unwrapped(text + more)
                 last_word = _LAST_WORD.search(text, max(0, len(text) - 1000))
@@ -131,6 +132,8 @@ def open_corpora(data: Sequence[str], validation: Sequence[str], options: LMOpti
                 sources[split] += files_in(Path(name))
                 continue
             splits = hub_splits(name, options.data_config)
+            if split not in splits and name in data:
+                raise InputError(f"{name} has no validation split. Leave out --validation to hold some of it out.")
             sources[split].append(splits.get(split, splits["train"]))
             if split == "train" and not validation and "validation" in splits:
                 sources["validation"].append(splits["validation"])

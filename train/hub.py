@@ -88,9 +88,9 @@ def upload(
         return f"{api.endpoint}/{repository}"
 
 
-def push(folder: str | Path, repository: str, public: bool = False) -> str:
+def push(folder: str | Path, repository: str, public: bool = False, revision: str | None = None) -> str:
     """Push a saved model with its code, tokenizer and card, and return its address. A new repository is private."""
     folder = Path(folder)
     _model_files(folder)  # before anything is created
     record = read_json(folder / RECORD) if (folder / RECORD).is_file() else {}
-    return upload(folder, create_repository(repository, public), record, "Upload model")
+    return upload(folder, create_repository(repository, public), record, "Upload model", revision=revision)

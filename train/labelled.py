@@ -10,11 +10,12 @@ import pandas as pd
 
 from ..analysis.encoding import LABEL_COLUMNS, TEXT_COLUMNS, Example, encode, text_columns
 from ..analysis.labels import MISSING_LABELS, class_names, is_list, label_targets, parse_labels
+from ..cells import as_text
 from ..errors import InputError
 from ..files import digest, is_on_hub
 from ..loading import load_config, load_tokenizer
 from ..messages import log
-from ..table_reader import Source, Table, as_text
+from ..table_reader import Source, Table
 from .settings import ClassifierOptions
 from .sources import SPLIT_NAMES, files_in, hub_splits
 from .tokenization import train_classifier_tokenizer

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, set_seed
 from ..configuration import WMGPT2Config
 from ..errors import InputError, as_input_error
 from ..files import digest
-from ..loading import load_config, load_model, load_tokenizer
+from ..loading import check_vocabulary, load_config, load_model, load_tokenizer
 from ..messages import log
 from ..modeling_wmgpt2 import WMGPT2ForCausalLM
 from .card import latest_evaluation
@@ -24,12 +24,8 @@ from .tokenization import train_lm_tokenizer
 from .wm_trainer import WMTrainer
 
 HELD_OUT_TOKENS = 250_000  # the most that validation takes from the training data
-_SCHEDULE = {
-    "lr_scheduler_type": "cosine_with_min_lr",
-    "lr_scheduler_kwargs": {"min_lr_rate": 0.1},
-    "adam_beta2": 0.95,
-    "weight_decay": 0.1,
-}
+_OPTIMISER = {"adam_beta2": 0.95, "weight_decay": 0.1}
+_SCHEDULE = {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.1}}
 
 
 def train_lm(data: Sources, output: str | Path, validation: Sources = (), **options: Any) -> dict[str, float]:
@@ -58,6 +54,8 @@ def complete(options: LMOptions) -> LMOptions:
         context = getattr(source, "training_context", None) or source.n_positions
         defaults = PRETRAINED_LM | {"context": context, "tokenizer": options.from_model}
     given = {name: value for name, value in options.to_dict().items() if value is not None}
+    if "training_context" in options.config:
+        defaults = defaults | {"context": options.config["training_context"]}
     if options.vocab_size:
         defaults = defaults | {"tokenizer": None}
     if options.epochs:
@@ -86,6 +84,8 @@ class LMData:
             raise InputError("No training data was given.")
         self.options = options
         self.identity = on_main_process(lambda: {split: corpus.digest(split) for split, corpus in self.corpora.items()})
+        if len(set(self.identity.values())) < len(self.identity):
+            log.warning("The validation text is the training text, so its perplexity says nothing of new text.")
 
     def prepare(self, cache: Path) -> tuple[Any, Any, Any]:
         """The tokenizer, and the training and validation blocks. Whichever process comes first makes them."""
@@ -142,6 +142,9 @@ def _make_trainer(data: LMData, options: LMOptions, cache: Path | None, folder: 
     set_seed(options.seed)
     with as_input_error():
         model = _make_model(options, tokenizer)
+    if options.penalty and not model.config.memory_noise:
+        raise InputError("A model without noise has no precision to penalise. Pass --noise, or leave out --penalty.")
+    check_vocabulary(model, tokenizer)
     tokenizer.model_max_length = model.config.n_positions
     tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
     if tokenizer.pad_token is None:
@@ -150,7 +153,8 @@ def _make_trainer(data: LMData, options: LMOptions, cache: Path | None, folder: 
         config.pad_token_id = tokenizer.pad_token_id
 
     device_tokens = 8192 if torch.cuda.is_available() else 2048
-    args = training_arguments(folder, options, len(train), device_tokens // model.config.context, 5, _SCHEDULE)
+    schedule = _OPTIMISER | ({} if "lr_scheduler_type" in options.arguments else _SCHEDULE)
+    args = training_arguments(folder, options, len(train), device_tokens // model.config.context, 5, schedule)
     log.info("Training %s parameters on %s blocks.", f"{model.num_parameters():,}", f"{len(train):,}")
     return WMTrainer(
         model, args, collate_blocks, train, validation, tokenizer, decay_learning_rate=options.decay_learning_rate

@@ -25,6 +25,13 @@ from .settings import TrainOptions
 # These change how a run is read, shown or shared, and not its result, so a resumed run may change them.
 _INCIDENTAL = {"push_to_hub", "public", *InputOptions.__struct_fields__}
 _INCIDENTAL_ARGUMENTS = ("hub_", "logging_", "log_", "report_to", "disable_tqdm", "run_name", "save_")
+_HAS_OPTION = {
+    "output_dir": "--output",
+    "seed": "--seed",
+    "hub_token": "HF_TOKEN or `hf auth login`",
+    "hub_private_repo": "--public",
+    **dict.fromkeys(("push_to_hub", "hub_model_id"), "--push-to-hub"),
+}
 _SHOWN = ("loss", "perplexity", "precision_cost", "decay_mean", "accuracy", "macro_f1")
 
 Measure = Callable[[Any, Path], dict[str, float]]  # the final metrics, from the trainer and its saved model
@@ -63,9 +70,8 @@ def check_names(options: TrainOptions, config_class: Any) -> None:
         known = [field.name for field in dataclasses.fields(kind)]
         if unknown := [name for name in given if name not in known]:
             raise InputError(f"{kind.__name__} has no field {unknown[0]!r}.{suggestion(unknown[0], known)}")
-    for name, option in (("output_dir", "--output"), ("push_to_hub", "--push-to-hub"), ("seed", "--seed")):
-        if name in options.arguments:
-            raise InputError(f"Give {name} as {option}.")
+    for name in (name for name in _HAS_OPTION if name in options.arguments):
+        raise InputError(f"{name} cannot be set that way. Use {_HAS_OPTION[name]}.")
 
 
 def settings_identity(options: TrainOptions) -> dict[str, Any]:
@@ -73,11 +79,6 @@ def settings_identity(options: TrainOptions) -> dict[str, Any]:
     settings = {name: value for name, value in options.chosen().items() if name not in _INCIDENTAL}
     arguments = {name: value for name, value in options.arguments.items() if not name.startswith(_INCIDENTAL_ARGUMENTS)}
     return settings | {"seed": options.seed, "arguments": arguments}
-
-
-def _wants_checkpoints(options: TrainOptions) -> bool:
-    """Checkpoints serve only to resume, and go at the end, unless the user has said how to save them."""
-    return any(name in options.arguments for name in ("save_strategy", "save_steps", "save_total_limit"))
 
 
 def training_arguments(
@@ -117,7 +118,7 @@ def training_arguments(
         "eval_strategy": "steps",
         "eval_steps": every,
         "save_steps": every,
-        "save_total_limit": None if _wants_checkpoints(options) else 2,
+        "save_total_limit": None if folder.keep_mark.exists() else 2,
         "report_to": "none",
         "push_to_hub": options.push_to_hub is not None,
         "hub_model_id": options.push_to_hub,
@@ -167,14 +168,20 @@ def run(
         on_main_process(lambda: stack.enter_context(folder.claimed(identity)))
         if repository := options.push_to_hub:
             on_main_process(lambda: hub.create_repository(repository, options.public))
+        # Checkpoints serve only to resume, and go at the end, unless the user has ever said how to save them.
+        if not {"save_strategy", "save_steps", "save_total_limit"}.isdisjoint(options.arguments):
+            on_main_process(folder.keep_mark.touch)
         results = on_main_process(folder.results)
         if results is None:
             results = _train(folder, options, make_trainer(folder), measure)
         else:
             log.info("This run is already finished.")
-        on_main_process(lambda: folder.tidy(keep_checkpoints=_wants_checkpoints(options)))
+        on_main_process(folder.tidy)
         if repository:
-            log.info("Pushed to %s", on_main_process(lambda: hub.push(folder.path, repository, options.public)))
+            revision = options.arguments.get("hub_revision")
+            log.info(
+                "Pushed to %s", on_main_process(lambda: hub.push(folder.path, repository, options.public, revision))
+            )
     return results
 
 

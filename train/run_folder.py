@@ -40,6 +40,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.scratch = self.path / ".scratch"  # prepared data and unfinished files, removed at the end
+        self.keep_mark = self.path / ".keep-checkpoints"
 
     @contextmanager
     def claimed(self, identity: dict[str, Any]) -> Iterator[None]:
@@ -58,8 +59,14 @@ class RunFolder:
             try:
                 yield
             except InputError:
-                if {path.name for path in self.path.iterdir()} <= {IDENTITY, LOCK, self.scratch.name}:
+                if {path.name for path in self.path.iterdir()} <= {
+                    IDENTITY,
+                    LOCK,
+                    self.scratch.name,
+                    self.keep_mark.name,
+                }:
                     shutil.rmtree(self.scratch, ignore_errors=True)  # there is nothing to resume, so free the folder
+                    self.keep_mark.unlink(missing_ok=True)
                     (self.path / IDENTITY).unlink()
                 raise
 
@@ -97,6 +104,6 @@ class RunFolder:
             file.replace(self.path / file.name)
         write_json(self.path / RESULTS, results)
 
-    def tidy(self, keep_checkpoints: bool) -> None:
-        for folder in [self.scratch, *([] if keep_checkpoints else self._checkpoints())]:
+    def tidy(self) -> None:
+        for folder in [self.scratch, *([] if self.keep_mark.exists() else self._checkpoints())]:
             shutil.rmtree(folder, ignore_errors=True)

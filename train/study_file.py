@@ -1,5 +1,6 @@
 """A study file: what it may say, and the runs and contrasts that it stands for."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import quote
@@ -96,7 +97,7 @@ class Study(Options, kw_only=True, frozen=True):
         """Each condition, with the options that make it. A fixed gate brings its adaptive twin."""
         if self.task == "lm":
             control = {CONTROL: {"noise": False, "penalty": 0}} if self.control else {}
-            return control | {f"penalty-{penalty:g}": {"penalty": penalty} for penalty in self.penalties}
+            return control | {f"penalty-{penalty:g}": {"penalty": penalty, "noise": True} for penalty in self.penalties}
         twins = [ADAPTIVE_TWINS[name] for name in self.conditions if name in ADAPTIVE_TWINS]
         return {name: {"condition": name} for name in [*self.conditions, *twins]}
 
@@ -125,6 +126,10 @@ class _StudyLoader(yaml.SafeLoader):
         if len(set(names)) < len(names):  # YAML would keep the last one silently
             raise InputError(f"The mapping at line {node.start_mark.line + 1} of the study has a name twice.")
         return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 would read 1e-2 as text.
+_StudyLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]+[eE][-+]?\d+$"), "-+.0123456789")
 
 
 def _check_size(text: str) -> None:

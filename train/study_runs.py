@@ -23,13 +23,13 @@ from ..analysis.reading_data import ReadingData
 from ..analysis.settings import ReadingTimeOptions
 from ..errors import InputError
 from ..files import digest, read_json, write_json
-from ..loading import WMGPT2Model
+from ..loading import TCAConfig, WMGPT2Model, load_config
 from ..messages import log
 from ..options import field_name
 from . import classifier, lm
 from .labelled import LabelledData
 from .run import settings_identity
-from .settings import ADAPTIVE_TWINS, ClassifierOptions, LMOptions
+from .settings import ADAPTIVE_TWINS, CONDITIONS, ClassifierOptions, LMOptions
 from .study_file import Run, Study, located, safe_name
 
 _TIMING = ("runtime", "per_second", "preparation_time", "epoch", "total_flos", "train_loss")
@@ -65,6 +65,10 @@ class StudyData:
             data: Any = lm.LMData(train, validation or (), lm.complete(options))
         else:
             options = classifier.check(ClassifierOptions.parse(settings))
+            if options.from_model and options.encoder is None and _mixes_encoders(study, options.from_model):
+                raise InputError(
+                    f"Say `encoder: whole` or `embeddings` for {name}, or its conditions would differ in that too."
+                )
             data = LabelledData(train, validation, test, options)
         locked = settings_identity(options) | {key: written.get(key) for key in ("from_model", "tokenizer")}
         del locked["seed"]
@@ -106,6 +110,12 @@ class StudyData:
             for fit in fits.itertuples():
                 metrics[f"delta_ll_{corpus}" + f"_{fit.time_column}" * (len(fits) > 1)] = fit.delta_ll
         return result
+
+
+def _mixes_encoders(study: Study, source: str) -> bool:
+    """Whether by default some conditions would take a whole BERT, and others its embeddings."""
+    kinds = {TCAConfig(**CONDITIONS[name]).is_bert_attention for name in study.conditions}
+    return len(kinds) > 1 and load_config(source).model_type == "bert"
 
 
 def _metrics(results: dict[str, float], prefix: str) -> dict[str, Any]:

@@ -62,6 +62,7 @@ class TCATrainer(CogformersTrainer):
     """
 
     model_type = "tca"
+    fitted_module = "gate"
 
     def __init__(
         self,
@@ -134,8 +135,9 @@ class TCATrainer(CogformersTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._kept.clear()
+        self.kept_step = None
         result = super().train(*args, **kwargs)
-        self._kept.finish(self.model)
+        self.kept_step = self._kept.finish(self.model)
         return result
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -145,7 +147,9 @@ class TCATrainer(CogformersTrainer):
             if not self.args.load_best_model_at_end and "eval_loss" in metrics:
                 name = f"eval_{(self.args.metric_for_best_model or 'loss').removeprefix('eval_')}"
                 sign = 1 if self.args.greater_is_better else -1
-                self._kept.offer(self.model, [sign * metrics.get(name, np.nan), -metrics["eval_loss"]])
+                self._kept.offer(
+                    self.model, [sign * metrics.get(name, np.nan), -metrics["eval_loss"]], self.state.global_step
+                )
         return metrics
 
     def _save_extras(self, checkpoint: Path) -> None:

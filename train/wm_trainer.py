@@ -1,6 +1,7 @@
 """The trainer of WMGPT2, whose loss is cross-entropy + λ · precision cost."""
 
 import math
+import re
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from .base_trainer import CogformersTrainer
 
 # Adam moves θ's raw value by about one learning rate a step. This is the sum of the paper's rate over its run.
 PAPER_TRAVEL = 5.265
+_DECAY = r"(?<!original_module)\.raw_decay$"  # peft keeps the original beside the copy that it trains
 
 
 class WMTrainer(CogformersTrainer):
@@ -24,6 +26,7 @@ class WMTrainer(CogformersTrainer):
     """
 
     model_type = "wmgpt2"
+    fitted_module = "memory"
 
     def __init__(self, *args: Any, decay_learning_rate: float | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -34,7 +37,7 @@ class WMTrainer(CogformersTrainer):
         self._learn_decay(True)
 
     def _learn_decay(self, learn: bool) -> None:
-        self.model.learn_decay(learn and self.model.config.memory_noise)
+        self._raw_decay().requires_grad_(learn and self.model.config.memory_noise)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._learn_decay(True)
@@ -49,7 +52,7 @@ class WMTrainer(CogformersTrainer):
         return model
 
     def _raw_decay(self) -> Any:
-        return next(weight for name, weight in self.model.named_parameters() if name.endswith("raw_decay"))
+        return next(weight for name, weight in self.model.named_parameters() if re.search(_DECAY, name))
 
     def _decay_group(self, optimizer: Any) -> int | None:
         """The index of the optimiser's group that holds θ."""

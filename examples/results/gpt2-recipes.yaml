@@ -1,4 +1,4 @@
-# Recipes for fine-tuning GPT-2 into a WMGPT2, compared on Provo alone. gpt2.yaml takes the best.
+# Recipes for fine-tuning GPT-2 into a WMGPT2, compared on Provo alone.
 task: lm
 datasets:
   slow: {data: &novel data/text/novels/train/Burnett_Garden_1911.txt.gz, learning_rate: 5.0e-5}

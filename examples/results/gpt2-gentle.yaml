@@ -1,0 +1,12 @@
+# WMGPT2 from GPT-2 with θ's learning rate about halved.
+task: lm
+datasets:
+  gentle: {data: data/text/novels/train/Burnett_Garden_1911.txt.gz, decay_learning_rate: 0.12}
+penalties: [0.0001, 0.001, 0.01]
+control: false
+settings:
+  from: openai-community/gpt2
+  unwrap: true
+  context: 128
+  max_steps: 40
+  set: {eval_strategy: "no", save_strategy: "no"}
