@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any, TypeAlias
 from zipfile import BadZipFile
@@ -189,23 +189,23 @@ def text_or_table(source: Source, needs: Iterable[str], options: InputOptions) -
     )
 
 
-def text_table(source: Texts, needs: Iterable[str], options: InputOptions) -> Table:
-    """A table of texts. A list of strings, or a plain file with a text a line, has the one column `text`.
-
-    Blank lines are rows too, so that the output lines up with the input.
-    """
+def text_table(source: Texts, needs: Iterable[str], options: InputOptions, keep_blank_lines: bool = False) -> Table:
+    """A table of texts. A list of strings, or a plain file with a text a line, has the one column `text`."""
     if not isinstance(source, str | Path | pd.DataFrame):
         return Table(pd.DataFrame({"text": list(source)}, dtype=object), needs, options)
     table = text_or_table(source, needs, options)
     if table is None:
         table = Table(pd.DataFrame(columns=["text"]), needs, options)
-        table.name, table._rows = (
-            str(source),
-            lambda: ([line.strip()] for line in read_lines(Path(source), options.encoding)),
-        )
+        table.name = str(source)
+        table._rows = lambda: ([text] for text in read_texts(Path(source), options, keep_blank_lines))
     return table
 
 
-def read_texts(path: Path, options: InputOptions) -> Iterator[str]:
-    """The texts of a plain file, one a line."""
-    return (line.strip() for line in read_lines(path, options.encoding) if line.strip())
+def read_texts(path: Path, options: InputOptions, keep_blank_lines: bool = False) -> Iterator[str]:
+    """The texts of a plain file, one a line. Blank lines after the last one never count."""
+    blanks = 0
+    for line in read_lines(path, options.encoding):
+        if line.strip():
+            yield from repeat("", blanks * keep_blank_lines)
+            yield line.strip()
+        blanks = 0 if line.strip() else blanks + 1

@@ -27,7 +27,8 @@ class Predictor:
     """A classifier together with the table that it is to read."""
 
     def __init__(self, model: Any, texts: Texts, tokenizer: Any, options: PredictOptions) -> None:
-        self.table = text_table(texts, [options.text_column] if options.text_column else TEXT_COLUMNS, options)
+        needs = [options.text_column] if options.text_column else TEXT_COLUMNS
+        self.table = text_table(texts, needs, options, keep_blank_lines=True)  # so that the output lines up
         self.columns = text_columns(self.table, options.text_column, options.pair_column)
         model, self.tokenizer = model_and_tokenizer(
             AutoModelForSequenceClassification, model, tokenizer, options.trust_remote_code

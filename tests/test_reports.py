@@ -79,3 +79,8 @@ def test_the_report_has_every_part_and_needs_nothing_else(tmp_path, lm_folder, c
     assert_allclose(read_tsv(out / "decay.tsv").decay, AutoModel.from_pretrained(lm_folder).decay_rates().flatten())
     assert len(read_tsv(out / "geometry.tsv")) == 2 and read_tsv(out / "reliability.tsv").decisions.sum() == 30
     assert read_tsv(out / "layers.tsv").budget.between(0.3, 1).all()
+
+
+def test_predictions_line_up_with_a_plain_file(tmp_path, classifier_folder):
+    (tmp_path / "in.txt").write_text("great\n\nawful\n\n")
+    assert predict(classifier_folder, tmp_path / "in.txt").text.tolist() == ["great", "", "awful"]

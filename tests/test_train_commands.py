@@ -229,6 +229,7 @@ def test_hub_data_sets_as_they_really_are(monkeypatch):
     [
         (["Pos", "pos ", " POS", "pos", "neg"], ["neg", "pos"]),
         (["10", "2.0", 2, "1"], ["1", "2", "10"]),
+        (["café", "cafe\u0301", "café", "Café.", "ｔｅａ", "tea", "tea"], ["café", "tea"]),
         ([-1, 0, 1], ["-1", "0", "1"]),
         ([-1, 0, 1, 2], ["0", "1", "2"]),
         (["none", "some", None], ["none", "some"]),

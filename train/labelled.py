@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..analysis.encoding import LABEL_COLUMNS, TEXT_COLUMNS, Example, encode, text_columns
-from ..analysis.labels import MISSING_LABELS, class_names, is_list, label_targets, parse_labels
+from ..analysis.labels import MISSING_LABELS, class_names, is_list, label_key, label_targets, parse_labels
 from ..cells import as_text
 from ..errors import InputError
 from ..files import digest, is_on_hub
@@ -51,7 +51,9 @@ def _with_label_names(dataset: Any) -> pd.DataFrame:
 
 def _stratified(rows: pd.DataFrame, size: int) -> np.ndarray:
     """Which rows are in a sample that has each class in proportion, and every class once if it can."""
-    strata = rows["labels"].map(lambda labels: "\0".join(labels).casefold()).sample(frac=1, random_state=SPLIT_SEED)
+    strata = (
+        rows["labels"].map(lambda labels: "\0".join(map(label_key, labels))).sample(frac=1, random_state=SPLIT_SEED)
+    )
     classes = strata.groupby(strata)
     order = (classes.cumcount() / classes.transform("size")).sort_values(kind="stable")
     return rows.index.isin(order.index[:size])
@@ -139,12 +141,10 @@ class LabelledData:
             raise InputError(f"The training data has only one class, {', '.join(map(repr, self.names))}.")
         if len(self.names) > max(len(train) / 2, 20):
             raise InputError(f"{len(train):,} rows have {len(self.names):,} labels. Is --label-column right?")
-        if others := sorted(
-            {name for rows in self.splits.values() for row in rows["labels"] for name in row} - {*self.names}
-        ):
-            known = {name.casefold() for name in self.names}
-            if respelt := [name for name in others if name.casefold() in known]:
-                log.warning("Labels that differ only in case are one class: %s.", ", ".join(map(repr, respelt[:10])))
+        spellings = {name for rows in self.splits.values() for row in rows["labels"] for name in row}
+        known = {label_key(name): name for name in self.names}
+        for name in sorted(name for name in spellings - {*self.names} if label_key(name) in known):
+            log.warning("Reading the label %r as %r.", name, known[label_key(name)])
 
     def _split(self) -> None:
         train, cap = self.splits["train"], self.options.max_train_rows
