@@ -24,6 +24,8 @@ from .noisy_attention import Layout, Memory, attention_weights, noisy_attention,
 
 # θ times the context of a converted GPT-2. Its oldest token then has a precision of 180, which it does not notice.
 CONVERTED_FORGETTING = 4.0
+# Its λ. The paper's 0.01 can drive θ past what GPT-2 bears faster than its weights adapt, and it does not recover.
+CONVERTED_PENALTY = 1e-4
 
 
 @dataclass
@@ -279,7 +281,13 @@ class WMGPT2ForCausalLM(WMGPT2PreTrainedModel, GenerationMixin):
         source, _ = PreTrainedConfig.get_config_dict(name, **loading)
         if source.get("model_type") != "gpt2":
             raise ValueError(f"{name} is not a GPT-2 checkpoint: its model_type is {source.get('model_type')!r}.")
-        fields = {"resid_pdrop": 0.1, "embd_pdrop": 0.1, **source, "attn_pdrop": 0.0}
+        fields = {
+            "resid_pdrop": 0.1,
+            "embd_pdrop": 0.1,
+            **source,
+            "attn_pdrop": 0.0,
+            "precision_penalty": CONVERTED_PENALTY,
+        }
         fields = {key: value for key, value in fields.items() if key in WMGPT2Config.__annotations__} | config
         fields.setdefault("initial_decay", CONVERTED_FORGETTING / fields.get("n_positions", WMGPT2Config.n_positions))
         return cls._from_foreign(name, WMGPT2Config(**fields), new=("raw_decay",), **loading)

@@ -185,6 +185,7 @@ def test_from_gpt2_keeps_its_variants(tmp_path):
     gpt2 = GPT2LMHeadModel(GPT2Config(**shape, scale_attn_by_inverse_layer_idx=True, tie_word_embeddings=False)).eval()
     gpt2.save_pretrained(tmp_path)
     assert_close(WMGPT2ForCausalLM.from_gpt2(tmp_path, memory_noise=False)(IDS).logits, gpt2(IDS).logits)
+    assert WMGPT2ForCausalLM.from_gpt2(tmp_path).config.precision_penalty == 1e-4
     with pytest.raises(ValueError, match="lacks"):
         WMGPT2ForCausalLM.from_gpt2(tmp_path, n_layer=4)
 

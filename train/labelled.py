@@ -50,7 +50,7 @@ def _with_label_names(dataset: Any) -> pd.DataFrame:
 
 
 def _stratified(rows: pd.DataFrame, size: int) -> np.ndarray:
-    """Which rows are in a sample that has each class in proportion, and every class once if it can."""
+    """Which rows are in a sample that has each class in proportion, and if it can every class."""
     strata = (
         rows["labels"].map(lambda labels: "\0".join(map(label_key, labels))).sample(frac=1, random_state=SPLIT_SEED)
     )

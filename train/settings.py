@@ -86,7 +86,9 @@ class LMOptions(TrainOptions, kw_only=True, frozen=True):
     preset: Annotated[
         Literal["tiny", "small", "paper"] | None, doc("Shape and schedule of a new model. The default is small.")
     ] = None
-    penalty: Annotated[NotNegative | None, doc("λ, the weight of the precision cost. The default is 0.01.")] = None
+    penalty: Annotated[
+        NotNegative | None, doc("λ, the weight of the precision cost. The default is 0.01, or 0.0001 from a GPT-2.")
+    ] = None
     noise: Annotated[bool | None, doc("Remember with noise, as a new model does. Without it is a plain GPT-2.")] = None
     context: Annotated[Count | None, doc("Tokens in a training block.")] = None
     decay_learning_rate: Annotated[
