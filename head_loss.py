@@ -60,7 +60,7 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, training: bool) -> tuple[Tensor, Tensor]:
         # A CPU wants tiles that stay in its cache, and a GPU wants few launches.
-        tokens, words = (16384, 8192) if hidden.is_cuda else (2048, 1024)
+        tokens, words = (16384, 8192) if hidden.is_cuda else (1024, 1024)
         tokens = tokens if hidden.element_size() == 2 else tokens // 4
         # Pretrained GPT-2's logits lie near −100, where bf16 rounds them by up to 0.25. Subtracting the mean row
         # brings them near 0 and leaves the softmax as it is.

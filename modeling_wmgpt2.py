@@ -19,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from .configuration import WMGPT2Config
 from .head_loss import IGNORED, head_loss, next_token_targets
+from .lean_linear import is_lean, lean_linear
 from .modeling_common import CogformersModel, Dropout, embed, masked_attention, token_positions
 from .noisy_attention import Layout, Memory, attention_weights, noisy_attention, visibility
 
@@ -46,7 +47,7 @@ class Projection(Conv1D):
             self.bias = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.T, self.bias)
+        return lean_linear(x, self.weight, self.bias) if is_lean(x) else F.linear(x, self.weight.T, self.bias)
 
 
 class MemoryDecay(nn.Module):
@@ -111,6 +112,8 @@ class WMGPT2MLP(nn.Module):
         x, config = self.c_fc(x), self.config
         # One kernel instead of eight, except where GPT-2 is to be matched to the last digit: in fp32 without noise.
         fused = config.activation_function == "gelu_new" and (config.memory_noise or x.dtype != torch.float32)
+        if fused and is_lean(x) and type(self.c_proj) is Projection:  # an adapter must run its own forward
+            return self.dropout(lean_linear(x, self.c_proj.weight, self.c_proj.bias, gelu=True))
         return self.dropout(self.c_proj(F.gelu(x, approximate="tanh") if fused else self.act(x)))
 
 

@@ -57,7 +57,7 @@ def _noisy(ours: bool, texts: list[str], samples: int) -> Job:
 
 
 def surprisal() -> Iterator[Case]:
-    for name, batches, rounds in (("Provo", (4, 8, 16), 2), ("2,000 sentences", (16, 64), 1)):
+    for name, batches, rounds in (("Provo", (2, 4, 8), 2), ("2,000 sentences", (16, 64), 1)):
         peers: Any = {f"minicons, batch {batch}": partial(_minicons, name, batch) for batch in batches}
         words = sum(len(text.split()) for text in _texts(name))
         yield Case(f"`surprisal`, GPT-2, {name}", words, "words", partial(_ours, name), peers, rounds - 1, rounds)

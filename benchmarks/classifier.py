@@ -47,9 +47,11 @@ def _train(ours: bool, name: str, count: int) -> Job:
 
 
 def classifier_training() -> Iterator[Case]:
-    for name, count in (("ag_news", 1600), ("imdb", 640)):
+    for name, count in (("ag_news", 6400), ("imdb", 1600)):
         ours, peer = (partial(_train, side, name, count) for side in (True, False))
-        yield Case(f"`TCATrainer`, {name}", count, "rows", ours, {"BERT on the stock `Trainer`": peer})
+        yield Case(
+            f"`TCATrainer`, {count:,} of {name}", count, "rows", ours, {"BERT on the stock `Trainer`": peer}, 0, 2
+        )
 
 
 def _predict(kind: str, name: str, count: int) -> Job:

@@ -90,7 +90,7 @@ def compare(case: Case) -> Iterator[str]:
         shown = [f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}" for speed in speeds]
         yield (
             f"| {case.name} | {shown[0]} {case.unit}/s | {name} | {shown[1]} | {statistics.median(ratios):.2f} "
-            f"({ratios[0]:.2f}–{ratios[-1]:.2f}) | {ours.peak / 1e9:.1f} / {peer.peak / 1e9:.1f} |"
+            f"({ratios[0]:.2f}–{ratios[-1]:.2f}) | {ours.peak / 1e9:.2f} / {peer.peak / 1e9:.2f} |"
         )
         peer.stop()
     ours.stop()

@@ -61,7 +61,7 @@ def _step(kind: str, batch: int, length: int, bf16: bool = True, compiled: bool 
         model = WMGPT2ForCausalLM(WMGPT2Config(n_positions=length, bias=False)).to(DEVICE)
         model.learn_decay()
     if kind == "literal":
-        modeling_wmgpt2.noisy_attention = reference_attention
+        modeling_wmgpt2.noisy_attention, modeling_wmgpt2.is_lean = reference_attention, lambda x: False
     if tuned:
         keep_freed_memory()
     forward = torch.compile(model) if compiled else model
@@ -104,7 +104,8 @@ def training_step() -> Iterator[Case]:
     for length in (512, 2048) if GPU else (512, 2048, 128):
         side = partial(partial, _step, batch=tokens // length, length=length)
         peers: dict[str, Side] = {"stock noise-free GPT-2": side("stock")}
-        peers["its matrix products alone"] = partial(_products, tokens, length)
+        if length > 128:
+            peers["its matrix products alone"] = partial(_products, tokens, length)
         if length == 2048 or (length == 512 and not GPU):
             peers["literal equations, compiled"] = side("literal", compiled=True)
         if length == 512 and not GPU:

@@ -1,6 +1,7 @@
 """Time each interface beside its peer: `python benchmarks/run.py [GROUP ...]`. It prints a Markdown table."""
 
 import argparse
+import re
 from importlib import import_module
 
 import torch
@@ -25,11 +26,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"All by default: {', '.join(GROUPS)}.")
     parser.add_argument("--only", default="", help="Time only the cases whose name holds this.")
+    parser.add_argument("--peer", default="", help="Time only the peers whose name matches this pattern.")
     args = parser.parse_args()
     name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
     print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
     print("| Case | Ours | Peer | Its speed | Ratio (range) | Peak GB, ours / peer |\n|---|---|---|---|---|---|")
     for group in args.groups or GROUPS:
         for case in getattr(import_module(GROUPS[group]), group)():
-            for row in compare(case) if args.only in case.name else ():
+            case.peers = {name: side for name, side in case.peers.items() if re.search(args.peer, name)}
+            for row in compare(case) if args.only in case.name and case.peers else ():
                 print(row, flush=True)
