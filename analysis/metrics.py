@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import f1_score
 
+from .settings import METRICS
+
 BINS = 15
 
 
@@ -56,6 +58,6 @@ class ClassificationMetrics(evaluate.Metric):
 
 def classification_metrics(scores: np.ndarray, truth: np.ndarray) -> dict[str, float]:
     if not np.isfinite(scores).all():
-        return {"log_loss": float("nan")}
+        return dict.fromkeys(METRICS, float("nan"))
     metric = ClassificationMetrics("multi_label" if truth.ndim == 2 else "single_label", keep_in_memory=True, seed=0)
     return metric.compute(predictions=scores.tolist(), references=truth.tolist())

@@ -7,6 +7,8 @@ from msgspec import Meta
 from ..options import Count, InputOptions, NotNegative, Seed, Whole, doc
 
 MAX_SAMPLES = 100_000
+# A classifier's metrics, and whether more of each is better.
+METRICS = {"accuracy": True, "macro_f1": True, "log_loss": False, "calibration_error": False, "brier": False}
 
 
 class ScoringOptions(InputOptions, kw_only=True, frozen=True):

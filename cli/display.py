@@ -34,7 +34,7 @@ def show_demo(demo: Any) -> None:
     console.rule("WMGPT2, trained on Python's manual")
     console.print(f"Validation perplexity: {demo.lm_metrics['eval_perplexity']:.0f}, with a vocabulary of 1,024.")
     for layer, rates in enumerate(demo.decay):
-        console.print(f"Forgetting rates θ of layer {layer}, from 1.31: {' '.join(f'{rate:.2f}' for rate in rates)}")
+        console.print(f"Learned forgetting rates θ of layer {layer}: {' '.join(f'{rate:.2f}' for rate in rates)}")
     console.print("It writes:", _printable(demo.continuation), "\n")
     console.print(_bars("Surprisal in bits", demo.surprisals, "word", ["surprisal", "surprisal_se"], 50), "")
     console.rule("TCA-RMS-CLT, trained to tell a docstring's package")

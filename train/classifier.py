@@ -12,6 +12,7 @@ from transformers import AutoModelForSequenceClassification, set_seed
 
 from ..analysis.classification import classify, mean_budgets
 from ..analysis.inference import inference_twin
+from ..analysis.settings import METRICS
 from ..configuration import TCAConfig
 from ..errors import InputError, as_input_error
 from ..hardware import default_device
@@ -25,9 +26,7 @@ from .run_folder import RunFolder
 from .settings import ADAPTIVE_TWINS, CLASSIFIER_SHAPE, CONDITIONS, RECIPES, ClassifierOptions
 from .tca_trainer import TCATrainer
 
-_GREATER_IS_BETTER = {"accuracy": True, "macro_f1": True} | dict.fromkeys(
-    ("loss", "log_loss", "calibration_error", "brier"), False
-)
+_GREATER_IS_BETTER = METRICS | {"loss": False}
 _SWITCHES = ("attention_type", "branch_norm", "branch_norm_scope", "gate", "load_weights", "detach_load")
 
 

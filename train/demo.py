@@ -5,6 +5,7 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import pandas as pd
 import torch
@@ -23,6 +24,10 @@ from .run_folder import RunFolder
 PACKAGES = ("asyncio", "email", "logging", "unittest")
 SENTENCE = "If an exception is raised, the function returns a banana."
 PROMPT = "If the object"
+LM_OPTIONS: dict[str, Any] = {
+    **{"preset": "tiny", "context": 32, "vocab_size": 1024, "batch_size": 32, "max_steps": 500},
+    **{"penalty": 0.0001, "config": {"initial_decay": 0.1}},  # from 1.313, so short a run learns little
+}
 
 
 @dataclass
@@ -56,9 +61,7 @@ def run_demo(output: str | Path = "cogformers-demo") -> Demo:
     )
     with RunFolder(folder).claimed({"command": "demo"}):
         write_text(manual, "\n".join(" ".join(topics[name].split()) for name in sorted(topics)))
-        lm_metrics = train_lm(
-            manual, lm, preset="tiny", context=32, vocab_size=1024, batch_size=32, max_steps=500, penalty=0.001
-        )
+        lm_metrics = train_lm(manual, lm, **LM_OPTIONS)
         with own_random_numbers(0, default_device()), torch.no_grad():
             decay = AutoModel.from_pretrained(lm).decay_rates().tolist()
             (generated,) = pipeline("text-generation", str(lm))(PROMPT, max_new_tokens=20, top_k=10)

@@ -20,6 +20,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from ..analysis.contrasts import Contrast, contrast_table
+from ..analysis.settings import METRICS
 from ..analysis.study_report import write_study_report
 from ..errors import InputError
 from ..files import read_json, write_json
@@ -30,7 +31,7 @@ from .study_file import Run, Study, read_study
 from .study_runs import StudyData, cache_folder, is_done, library_versions, start_worker, work
 
 FORMAT_VERSION, MANIFEST = 1, "manifest.json"
-_METRICS = ("accuracy", "macro_f1", "log_loss", "calibration_error", "brier", "perplexity")
+_METRICS = (*METRICS, "perplexity")
 _LAUNCHER = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
