@@ -1,6 +1,5 @@
 """The report of `cogformers inspect`."""
 
-import math
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -82,7 +81,7 @@ def _language_models(report: Report, names: list[str], texts: list[str], options
         log.info("Inspecting %s.", name)
         scorer = load_scorer(name, None, options)
         (scores,) = scorer.score([words], " ")
-        bits[name] = scores.surprisal(scores.word_shares(len(words)), options.boundary_correction) / math.log(2)
+        bits[name] = scores.word_bits(len(words), options.boundary_correction)
         if prompts:
             vectors[name] = prediction_vectors(scorer, prompts)
         attention[name] = attention_by_distance(scorer, texts)

@@ -78,11 +78,8 @@ def reading_times(
 def _word_bits(model: Any, texts: list[list[str]], options: ReadingTimeOptions) -> np.ndarray:
     from .surprisal_tables import load_scorer  # ready surprisals need no torch
 
-    parts = []
-    for words, text in zip(texts, load_scorer(model, None, options).score(texts, options.word_separator), strict=True):
-        shares = text.word_shares(len(words))
-        parts.append(np.where(shares.sum(1) > 0, text.surprisal(shares, options.boundary_correction), np.nan))
-    return np.concatenate(parts) / np.log(2)
+    scores = zip(load_scorer(model, None, options).score(texts, options.word_separator), texts, strict=True)
+    return np.concatenate([text.word_bits(len(words), options.boundary_correction) for text, words in scores])
 
 
 def _fit(

@@ -41,7 +41,7 @@ class Window(NamedTuple):
 
 @dataclass
 class TextScores:
-    """A scored text. Its methods sum over any runs of tokens, in nats."""
+    """A scored text. Given shares, its methods sum over any runs of tokens, in nats."""
 
     aligned: Aligned
     at: np.ndarray  # For each token, the row of `masses` that predicts it. The next row is the prediction after it.
@@ -61,6 +61,11 @@ class TextScores:
     def surprisal(self, shares: Any, corrected: bool) -> np.ndarray:
         mean = self.masses.sum(0, keepdims=True) / self.samples.sum()
         return (shares @ self._token_surprisal(mean, corrected).T)[:, 0]
+
+    def word_bits(self, words: int, corrected: bool) -> np.ndarray:
+        """Each word's surprisal in bits, which is NaN for a word without tokens."""
+        shares = self.word_shares(words)
+        return np.where(shares.sum(1) > 0, self.surprisal(shares, corrected), np.nan) / np.log(2)
 
     def standard_error(self, shares: Any, corrected: bool) -> np.ndarray:
         """The Monte Carlo error of `surprisal`, by the jackknife over groups of samples."""

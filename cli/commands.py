@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import analysis, train
+from ..analysis.settings import PredictOptions
 from ..errors import InputError
 from ..files import check_output, is_on_hub, require_file, write_text
 
@@ -78,12 +79,14 @@ def predict(args: Namespace, options: Keywords) -> None:
     page = Path(args.html or Path(args.output or Path(args.path).name).with_suffix(".explained.html"))
     check_output(page, [args.path, args.output])
     _check_models(args.model)
-    _write(analysis.predict_chunks(args.model, args.path, **options), args.output)
+    from ..analysis.predictions import Predictor, explanation_page
+
+    predictor = Predictor(args.model, args.path, None, PredictOptions.parse(options))
+    _write(predictor.chunks(), args.output)
     if args.explain or args.html:
-        from ..analysis.predictions import explanation_page
         from .display import show_explanation
 
-        explanation = analysis.explain(args.model, args.path, rows=max(args.explain_rows, 1), **options)
+        explanation = predictor.explain(max(args.explain_rows, 1))
         show_explanation(explanation, stderr=True)
         write_text(page, explanation_page(explanation))
         log.info("The page is %s", page)
