@@ -32,7 +32,9 @@ class Aligned(NamedTuple):
     after_space: np.ndarray  # whether the token starts a word that has whitespace before it
 
 
-def join_words(words: Sequence[str], separator: str | None = None) -> tuple[str, list[tuple[int, int, int]]]:
+def join_words(
+    words: Sequence[str], separator: str | None = None, leading_space: bool = False
+) -> tuple[str, list[tuple[int, int, int]]]:
     """The running text, and for each word that is not blank its index, start and end.
 
     No space goes before closing punctuation or a clitic, after opening punctuation, or inside an unspaced script.
@@ -45,7 +47,9 @@ def join_words(words: Sequence[str], separator: str | None = None) -> tuple[str,
     gaps = _gaps([word for _, word in cleaned]) if separator is None else repeat(separator)
     parts, spans, length = list[str](), [], 0
     for (index, word), gap in zip(cleaned, gaps, strict=False):
-        parts.append(gap + word if parts else word)
+        if not parts:
+            gap = " " if leading_space else ""
+        parts.append(gap + word)
         length += len(parts[-1])
         spans.append((index, length - len(word), length))
     return "".join(parts), spans
@@ -77,8 +81,11 @@ def _gaps(words: list[str]) -> Iterator[str]:
         previous = word
 
 
-def align(tokenizer: Any, texts: Sequence[Sequence[str]], separator: str | None = None) -> list[Aligned]:
-    joined = [join_words(words, separator) for words in texts]
+def align(
+    tokenizer: Any, texts: Sequence[Sequence[str]], separator: str | None = None, leading_space: bool = False
+) -> list[Aligned]:
+    """Tokenise texts, each a list of words. With `leading_space`, the first word has a space before it too."""
+    joined = [join_words(words, separator, leading_space) for words in texts]
     backend = plain_backend(tokenizer)
     encodings = backend.encode_batch([text for text, _ in joined], add_special_tokens=False)
     return [_align(encoding, spans) for encoding, (_, spans) in zip(encodings, joined, strict=True)]

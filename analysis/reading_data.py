@@ -1,8 +1,9 @@
 """A table of reading times, aligned with the predictors of each of its words."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from ..cells import numbers
 from ..errors import InputError
 from ..messages import log
 from ..table_reader import Source, Table
+from . import paper_exclusions
 from .settings import ReadingTimeOptions
 from .word_tables import WordColumns, cells_as_text, describe, rebuild
 
@@ -53,6 +55,10 @@ class ReadingData:
                 "Some words have several rows. Name the column of their readers with --participant-column."
             )
         self.words = self._describe_words()
+        self._before_lags: list[paper_exclusions.Exclusion] = []
+        if options.convention == "paper":
+            row_words, times = self._all_words()[self.word_of_row], pd.DataFrame(self.times)
+            self._before_lags += paper_exclusions.before_lags(table, self.frame, row_words, times, options)
         readers = f"{self.participants.max() + 1} participants" if self.has_participants else "word means"
         log.info("Read %d texts with %s words, as %s.", len(self.texts), f"{len(self.words):,}", readers)
         self.surprisals: list[str] = []
@@ -127,10 +133,26 @@ class ReadingData:
         self.words[f"surprisal_{name}"] = bits[self.words.index]
 
     def lagged(self, *names: str) -> pd.DataFrame:
-        """Each row's predictors at lags 0 to `lags`. Lags stay inside a text, and come before any exclusion."""
-        texts = self.words.groupby("text")
-        columns = {f"{name}_lag{lag}": texts[name].shift(lag) for name in names for lag in range(self.lags + 1)}
-        return self.by_row(pd.DataFrame(columns))
+        """Each row's predictors at lags 0 to `lags`. Our lags stay inside a text, and come before any exclusion."""
+        if self.options.convention == "paper":
+            return self._lagged_as_paper(names)
+        return self.by_row(self._shifted(self.words.groupby("text"), names))
+
+    def _lagged_as_paper(self, names: Sequence[str]) -> pd.DataFrame:
+        """Lags inside a sentence, among the rows that each reader has left after the paper's first exclusions."""
+        sentences = (self.words.sentence_position == 1).cumsum()
+        rows = self.by_row(self.words.assign(sentence=sentences)).assign(
+            reader=self.participants, word=self.word_of_row
+        )
+        dropped = np.any([mask for _, mask in self._before_lags], axis=0)
+        left = rows[~dropped].sort_values("word", kind="stable")
+        if left.duplicated(["reader", "word"]).any():
+            raise InputError("The paper's lags need one row for each participant and word, and some words have more.")
+        return self._shifted(left.groupby(["reader", "sentence"]), names).reindex(rows.index)
+
+    def _shifted(self, groups: Any, names: Sequence[str]) -> pd.DataFrame:
+        lags = range(self.lags + 1)
+        return pd.DataFrame({f"{name}_lag{lag}": groups[name].shift(lag) for name in names for lag in lags})
 
     def by_row(self, by_word: pd.DataFrame | pd.Series) -> pd.DataFrame:
         return by_word.reindex(self.word_of_row).reset_index(drop=True)
@@ -146,6 +168,7 @@ class ReadingData:
     def exclusions(self, times: np.ndarray, predictors: pd.DataFrame) -> Iterator[tuple[str, np.ndarray]]:
         """Each reason to drop rows, in the order in which they apply."""
         options = self.options
+        yield from self._before_lags
         yield "no time", np.isnan(times)
         if self.log_times:
             yield "time of 0 or less", times <= 0
@@ -158,6 +181,8 @@ class ReadingData:
         if options.exclude_punctuation:
             yield "punctuation", self.by_row(self.words.punctuated).eq(True).to_numpy()
         yield "no predictor at some lag", predictors.isna().any(axis=1).to_numpy()
+        if options.convention == "paper":
+            yield paper_exclusions.after_lags(predictors[[f"surprisal_{name}_lag0" for name in self.surprisals]])
 
 
 def _rows_of(table: Table) -> pd.DataFrame:

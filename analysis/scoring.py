@@ -23,7 +23,7 @@ from ..messages import progress
 from .alignment import Aligned, align, word_initial_tokens
 from .encoding import batches_by_length
 from .inference import inference_twin
-from .settings import ScoringOptions
+from .settings import PAPER_WINDOW, ScoringOptions
 
 GROUPS = 100  # Samples are pooled in this many groups, so that memory does not grow with their number.
 LONGEST_DEFAULT_WINDOW = 2048
@@ -98,7 +98,9 @@ class Scorer:
         self.noisy = bool(getattr(config, "memory_noise", False))
         self.samples = options.samples if self.noisy else 1
         limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
-        self.window = options.window or getattr(config, "training_context", None) or min(limit, LONGEST_DEFAULT_WINDOW)
+        self.as_paper = options.convention == "paper"
+        context = getattr(config, "training_context", None) or min(limit, LONGEST_DEFAULT_WINDOW)
+        self.window = options.window or (min(context, PAPER_WINDOW) if self.as_paper else context)
         self.stride = options.stride or max(1, self.window // 2)
         if not self.stride <= self.window <= limit:
             raise InputError(
@@ -138,7 +140,7 @@ class Scorer:
 
     def score(self, texts: Sequence[Sequence[str]], separator: str | None = None) -> Iterator[TextScores]:
         """Score texts, each a list of words."""
-        aligned = align(self.tokenizer, texts, separator)
+        aligned = align(self.tokenizer, texts, separator, leading_space=self.as_paper)
         with progress(total=sum(len(text.ids) for text in aligned), unit="token") as bar:
             # A noisy model's batches are samples of one window, so that even its rounding is the text's own.
             for group in ([text] for text in aligned) if self.noisy else [aligned]:
@@ -219,7 +221,11 @@ class Scorer:
         totals = torch.zeros(
             window.masses.shape, dtype=torch.float64, device="cpu" if self.device.type == "mps" else self.device
         )
-        mean = self.kinds.new_zeros(len(targets), len(self.is_initial)) if self.with_entropy else None
+        # Our entropy is that of the samples' mean distribution. The paper's is the mean of the samples' entropies.
+        mean_entropy = self.kinds.new_zeros(len(targets)) if self.with_entropy and self.as_paper else None
+        mean = None
+        if self.with_entropy and not self.as_paper:
+            mean = self.kinds.new_zeros(len(targets), len(self.is_initial))
         for index, logits in enumerate(samples):
             sums = []
             for start in range(0, len(targets), step):
@@ -232,6 +238,8 @@ class Scorer:
                 sums.append(torch.stack([target, probabilities @ self.kinds[0], probabilities @ self.kinds[1]], 1))
                 if mean is not None:
                     mean[start : start + step] += probabilities / self.samples
+                if mean_entropy is not None:
+                    mean_entropy[start : start + step] += torch.special.entr(probabilities).sum(1) / self.samples
             masses = torch.cat(sums).to(totals.device).double()
             masses[:, 0].exp_()
             totals[index % GROUPS] += masses
@@ -240,3 +248,5 @@ class Scorer:
         window.masses[:] = totals.cpu().numpy()
         if mean is not None:
             window.entropy[:] = torch.special.entr(mean).sum(1).cpu().numpy()
+        if mean_entropy is not None:
+            window.entropy[:] = mean_entropy.cpu().numpy()

@@ -1,12 +1,15 @@
 """The options of the analysis commands."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
 
-from ..options import Count, InputOptions, NotNegative, Seed, Whole, doc
+from ..errors import InputError
+from ..options import Count, InputOptions, NotNegative, Seed, Whole, doc, field_name
 
 MAX_SAMPLES = 100_000
+PAPER_CONVENTION = {"start_token": False, "boundary_correction": False, "stride": 1, "word_separator": " "}
+PAPER_WINDOW = 511
 # A classifier's metrics, and whether more of each is better.
 METRICS = {"accuracy": True, "macro_f1": True, "log_loss": False, "calibration_error": False, "brier": False}
 
@@ -14,6 +17,9 @@ METRICS = {"accuracy": True, "macro_f1": True, "log_loss": False, "calibration_e
 class ScoringOptions(InputOptions, kw_only=True, frozen=True):
     """How a language model scores texts."""
 
+    convention: Annotated[
+        Literal["ours", "paper"], doc("paper scores, and excludes rows, as the working-memory paper's code does.")
+    ] = "ours"
     samples: Annotated[int, Meta(ge=1, le=MAX_SAMPLES), doc("Noise samples to average over, for a noisy model.")] = 100
     seed: Annotated[Seed, doc("Seed of the noise, and of any folds.")] = 0
     window: Annotated[Count | None, doc("Tokens seen at once. The default is the model's training context.")] = None
@@ -25,6 +31,16 @@ class ScoringOptions(InputOptions, kw_only=True, frozen=True):
     precision: Annotated[
         Literal["auto", "fp32"], doc("auto takes bf16 for a model whose noise hides the rounding.")
     ] = "auto"
+
+    @classmethod
+    def parse(cls, values: dict[str, Any]) -> Self:
+        """A convention changes the defaults of other options, and the user's own values still hold."""
+        if values.get("convention") != "paper":
+            return super().parse(values)
+        defaults = {name: value for name, value in PAPER_CONVENTION.items() if name in cls.__struct_fields__}
+        return super().parse(
+            defaults | {field_name(name): value for name, value in values.items() if value is not None}
+        )
 
 
 class WordTableOptions(ScoringOptions, kw_only=True, frozen=True):
@@ -65,9 +81,20 @@ class ReadingTimeOptions(WordTableOptions, kw_only=True, frozen=True):
     max_time: Annotated[NotNegative | None, doc("Exclude longer times.")] = None
     exclude_sentence_edges: Annotated[bool, doc("Exclude the first and the last word of each sentence.")] = False
     exclude_punctuation: Annotated[bool, doc("Exclude words that begin or end with punctuation.")] = False
+    first_fixation_column: Annotated[
+        str | None, doc("Under the paper's convention: the first fixations, which must last 100 to 2,000 ms.")
+    ] = None
+    maze_correct_column: Annotated[
+        str | None, doc("Under the paper's convention: whether a Maze answer was right. It must take 100 to 3,000 ms.")
+    ] = None
     folds: Annotated[int, Meta(ge=2), doc("Folds of the cross-validation.")] = 10
     fold_by: Annotated[Literal["word", "text"], doc("The unit of the folds, intervals and tests.")] = "word"
     decimal: Annotated[Literal[".", ","] | None, doc("Decimal mark, where that is ambiguous.")] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.convention != "paper" and (self.first_fixation_column or self.maze_correct_column):
+            raise InputError("--first-fixation-column and --maze-correct-column need --convention paper.")
 
 
 class PredictOptions(InputOptions, kw_only=True, frozen=True):

@@ -52,8 +52,9 @@ def _form(field: Any) -> dict[str, Any]:
 
 def given_options(args: argparse.Namespace, options: type[Options]) -> dict[str, Any]:
     """The options that the user gave, checked, as keywords for the command's Python function."""
-    values = {name: getattr(args, name) for name in options.__struct_fields__}
+    values = {name: value for name in options.__struct_fields__ if (value := getattr(args, name)) is not None}
     pairs = {
         name: dict(value) for name, value in values.items() if isinstance(value, list) and isinstance(value[0], tuple)
     }
-    return options.parse(values | pairs).chosen()
+    checked = options.parse(values | pairs)
+    return {name: getattr(checked, name) for name in values}

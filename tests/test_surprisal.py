@@ -107,7 +107,7 @@ def test_a_context_limit_in_words(plain, limit):
     )
 
 
-def test_the_papers_convention_slides_by_one_token(plain):
+def test_a_window_that_slides_by_one_token(plain):
     ids = plain[1].encode(prose(300).strip())
     table = nats(
         plain, [prose(300)], level="token", stride=1, start_token=False, boundary_correction=False, entropy=True
