@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from transformers.activations import ACT2CLS
 
 FORMAT_VERSION = 1
+INITIAL_DECAY = {"ours": 0.05, "paper": math.log1p(math.e)}  # by recipe; the paper's is softplus(1)
 
 
 def _is_number(value: object) -> bool:
@@ -82,7 +83,9 @@ class WMGPT2Config(CogformersConfig):
         precision_penalty: λ, the weight of the precision cost in `WMTrainer`'s loss.
         base_precision: τ0, the precision of the current token.
         precision_floor: added to τ, so that the variance of a forgotten token stays finite.
-        initial_decay: the θ that every head starts from.
+        recipe: how the model starts and is optimised; the equations are the same. "ours" is a long memory, attention
+            that starts local, and Muon in `WMTrainer`. "paper" is GPT-2's random start and AdamW.
+        initial_decay: the θ that every head starts from. The default is 0.05, or 1.313 under the paper's recipe.
         memory_noise: False gives plain GPT-2 attention.
         training_context: the block length of training, over which the cost is averaged and texts are scored.
             None means `n_positions`.
@@ -128,9 +131,20 @@ class WMGPT2Config(CogformersConfig):
     precision_penalty: float = 0.01
     base_precision: float = 10_000.0
     precision_floor: float = 1e-4
-    initial_decay: float = math.log1p(math.e)  # softplus(1)
+    recipe: str = "ours"
+    initial_decay: float | None = None
     memory_noise: bool = True
     training_context: int | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.initial_decay is None:
+            self.initial_decay = INITIAL_DECAY.get(str(self.recipe))
+        super().__post_init__(**kwargs)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """A stored config that names no recipe was made with the paper's."""
+        return super().from_dict({"recipe": "paper", **config_dict}, **kwargs)
 
     @property
     def context(self) -> int:
@@ -139,6 +153,7 @@ class WMGPT2Config(CogformersConfig):
 
     def check(self) -> None:
         super().check()
+        self._require_choices(recipe=INITIAL_DECAY)
         self._require_counts("vocab_size", "n_positions", "n_embd", "n_layer", "n_head")
         self._require_counts(*(name for name in ("n_inner", "training_context") if getattr(self, name) is not None))
         self._require_positive("base_precision", "precision_floor", "initial_decay", "layer_norm_epsilon")

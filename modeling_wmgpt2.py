@@ -20,12 +20,13 @@ from transformers.pytorch_utils import Conv1D
 from .configuration import WMGPT2Config
 from .head_loss import IGNORED, head_loss, next_token_targets
 from .lean_linear import is_lean, lean_linear
+from .local_start import start_attention, start_embeddings
 from .modeling_common import CogformersModel, Dropout, embed, masked_attention, token_positions
 from .noisy_attention import Layout, Memory, attention_weights, noisy_attention, visibility
 
 # θ times the context of a converted GPT-2. Its oldest token then has a precision of 180, which it does not notice.
 CONVERTED_FORGETTING = 4.0
-# Its λ. The paper's 0.01 can drive θ past what GPT-2 bears faster than its weights adapt, and it does not recover.
+# Its λ. So long a memory has a cost in the thousands, and this keeps the penalty below the cross-entropy.
 CONVERTED_PENALTY = 1e-4
 
 
@@ -59,6 +60,14 @@ class MemoryDecay(nn.Module):
 
     def forward(self) -> Tensor:
         return F.softplus(self.raw_decay.to(torch.promote_types(self.raw_decay.dtype, torch.float32)))
+
+    @torch.no_grad()
+    def set(self, decay: Tensor) -> None:
+        self.raw_decay.copy_(_inverse_softplus(decay))
+
+
+def _inverse_softplus(decay: Tensor) -> Tensor:
+    return decay + torch.log(-torch.expm1(-decay))
 
 
 class WMGPT2Attention(nn.Module):
@@ -162,8 +171,8 @@ class WMGPT2PreTrainedModel(CogformersModel):
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, MemoryDecay):
-            decay = self.config.initial_decay
-            init.constant_(module.raw_decay, decay + math.log(-math.expm1(-decay)))  # the inverse of softplus
+            decay = torch.tensor(self.config.initial_decay, dtype=torch.float64, device="cpu")
+            init.constant_(module.raw_decay, _inverse_softplus(decay).item())
         elif isinstance(module, Projection):
             init.normal_(module.weight, std=module.std)
             if module.bias is not None:
@@ -188,6 +197,15 @@ class WMGPT2Model(WMGPT2PreTrainedModel):
         self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon, bias=config.bias)
         self.gradient_checkpointing = False
         self.post_init()
+        if config.recipe == "ours" and not self.wte.weight.is_meta:  # `from_pretrained` builds on the meta device
+            self._start_local()
+
+    def _start_local(self) -> None:
+        heads = self.config.n_head
+        start_embeddings(self.wte.weight, self.wpe.weight, heads, self.config.initializer_range)
+        for module in self.modules():
+            if isinstance(module, WMGPT2Attention):
+                start_attention(module.c_attn.weight, module.c_proj.weight, heads, module.scale)
 
     def forward(
         self,
@@ -289,6 +307,7 @@ class WMGPT2ForCausalLM(WMGPT2PreTrainedModel, GenerationMixin):
             "embd_pdrop": 0.1,
             **source,
             "attn_pdrop": 0.0,
+            "recipe": "paper",  # GPT-2's own start and optimiser
             "precision_penalty": CONVERTED_PENALTY,
         }
         fields = {key: value for key, value in fields.items() if key in WMGPT2Config.__annotations__} | config

@@ -41,7 +41,7 @@ def _minicons(name: str, batch: int) -> Job:
 
 
 def _noisy(ours: bool, texts: list[str], samples: int) -> Job:
-    model = WMGPT2ForCausalLM(WMGPT2Config(n_positions=512, bias=False)).to(DEVICE).eval()
+    model = WMGPT2ForCausalLM(WMGPT2Config(n_positions=512, bias=False, recipe="paper")).to(DEVICE).eval()
     tokenizer = AutoTokenizer.from_pretrained(GPT2)
     if ours:
         return partial(analysis.surprisal, model, texts, tokenizer, samples=samples)

@@ -58,7 +58,7 @@ def _step(kind: str, batch: int, length: int, bf16: bool = True, compiled: bool 
     if kind == "stock":
         model = GPT2LMHeadModel(GPT2Config(n_positions=length, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)).to(DEVICE)
     else:
-        model = WMGPT2ForCausalLM(WMGPT2Config(n_positions=length, bias=False)).to(DEVICE)
+        model = WMGPT2ForCausalLM(WMGPT2Config(n_positions=length, bias=False, recipe="paper")).to(DEVICE)
         model.learn_decay()
     if kind == "literal":
         modeling_wmgpt2.noisy_attention, modeling_wmgpt2.is_lean = reference_attention, lambda x: False

@@ -38,11 +38,10 @@ def _write(table: Any, output: str | None) -> None:
     write_table(table, output)
 
 
-def _end_run(output: str, results: dict[str, float], shown: list[str], auto_class: str) -> None:
+def _end_run(output: str, auto_class: str) -> None:
     from ..train.run import leave_processes
 
     leave_processes()
-    log.info("%s", ", ".join(f"{name} {results[name]:.4g}" for name in shown if name in results))
     log.info("The model is in %s. To load it:\n", output)
     log.info("    from transformers import %s", auto_class)
     log.info("    model = %s.from_pretrained(%r, trust_remote_code=True)", auto_class, output)
@@ -59,10 +58,8 @@ def demo(args: Namespace, options: Keywords) -> None:
 def train_lm(args: Namespace, options: Keywords) -> None:
     """Train WMGPT2, a GPT-2 that remembers with noise, on text."""
     _check_training([*args.data, *args.validation], options)
-    results = train.train_lm(args.data, args.output, args.validation, **options)
-    _end_run(
-        args.output, results, ["eval_perplexity", "eval_precision_cost", "eval_decay_mean"], "AutoModelForCausalLM"
-    )
+    train.train_lm(args.data, args.output, args.validation, **options)
+    _end_run(args.output, "AutoModelForCausalLM")
 
 
 def train_classifier(args: Namespace, options: Keywords) -> None:
@@ -70,7 +67,8 @@ def train_classifier(args: Namespace, options: Keywords) -> None:
     _check_training([args.data, args.validation, args.test], options)
     results = train.train_classifier(args.data, args.output, args.validation, args.test, **options)
     shown = [f"{split}_{name}" for split in ("eval", "test") for name in ("accuracy", "macro_f1")]
-    _end_run(args.output, results, shown, "AutoModelForSequenceClassification")
+    log.info("%s", ", ".join(f"{name} {results[name]:.4g}" for name in shown if name in results))
+    _end_run(args.output, "AutoModelForSequenceClassification")
 
 
 def predict(args: Namespace, options: Keywords) -> None:

@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..analysis.predictions import SIGNALS, explained_rows
+from ..train.learned import summary
 
 
 def _printable(text: str) -> Text:
@@ -32,7 +33,7 @@ def show_explanation(explanation: pd.DataFrame, stderr: bool = False) -> None:
 def show_demo(demo: Any) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     console.rule("WMGPT2, trained on Python's manual")
-    console.print(f"Validation perplexity: {demo.lm_metrics['eval_perplexity']:.0f}, with a vocabulary of 1,024.")
+    console.print(*summary(demo.lm_metrics), sep="\n")
     for layer, rates in enumerate(demo.decay):
         console.print(f"Learned forgetting rates θ of layer {layer}: {' '.join(f'{rate:.2f}' for rate in rates)}")
     console.print("It writes:", _printable(demo.continuation), "\n")

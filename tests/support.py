@@ -31,6 +31,7 @@ CLASSIFIER_OPTIONS = {"config": {"hidden_size": 32, "intermediate_size": 64}, "m
 
 def tiny_lm(**fields):
     shape = {"vocab_size": 50, "n_positions": 40, "n_embd": 16, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}
+    shape["recipe"] = "paper"  # whose noise is loud from the start
     return WMGPT2ForCausalLM(WMGPT2Config(**shape | fields)).eval()
 
 

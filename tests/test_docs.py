@@ -64,5 +64,7 @@ def test_the_demo_learns_something_offline(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("The demo used the network."))
     cli("demo", "--output", tmp_path)
     shown = capsys.readouterr().out
-    assert float(re.search(r"perplexity: (\d+)", shown)[1]) < 200 and int(re.search(r"accuracy: (\d+)%", shown)[1]) > 60
+    assert (
+        float(re.search(r"perplexity is (\d+)", shown)[1]) < 200 and int(re.search(r"accuracy: (\d+)%", shown)[1]) > 60
+    )
     assert "Calibration" in (tmp_path / "report" / "report.html").read_text(encoding="utf-8")

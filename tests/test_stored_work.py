@@ -1,4 +1,4 @@
-"""Work stored in format version 1 must open with the same outputs in every later release. Never rewrite these files."""
+"""Stored work must open with the same outputs in every later release. Never rewrite these files."""
 
 import json
 import shutil
@@ -7,11 +7,13 @@ import pandas as pd
 import pytest
 import torch
 from support import TESTS, read_tsv
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from cogformers.errors import InputError
 from cogformers.train import run_study
 
-STORED = TESTS / "fixtures" / "format-1"
+FIXTURES = TESTS / "fixtures"
+STORED = FIXTURES / "format-1"
 
 
 @pytest.mark.parametrize(
@@ -26,9 +28,24 @@ def test_checkpoints(monkeypatch, name, auto):
     torch.testing.assert_close(logits, torch.tensor(expected["logits"]), atol=1e-4, rtol=1e-4)
 
 
-def test_a_study_folder(tmp_path):
-    shutil.copytree(STORED / "study", tmp_path, dirs_exist_ok=True)
+def test_a_checkpoint_without_a_recipe_has_the_papers():
+    config = AutoConfig.from_pretrained(STORED / "wmgpt2")
+    assert (config.recipe, config.initial_decay) == ("paper", pytest.approx(1.3132617))
+
+
+@pytest.mark.parametrize("stored", ["format-1/study", "format-1/lm-study", "format-2/lm-study"])
+def test_a_study_folder(tmp_path, monkeypatch, stored):
+    monkeypatch.setattr("cogformers.train.study._do", lambda *_: pytest.fail("A stored run was done again."))
+    shutil.copytree(FIXTURES / stored, tmp_path, dirs_exist_ok=True)
     run_study(tmp_path / "study.yaml", tmp_path / "out")
     for name in ("runs.tsv", "contrasts.tsv"):
-        expected = read_tsv(STORED / "study" / "out" / name)
+        expected = read_tsv(FIXTURES / stored / "out" / name)
         pd.testing.assert_frame_equal(read_tsv(tmp_path / "out" / name)[expected.columns], expected)
+
+
+def test_runs_of_two_recipes_are_never_paired(tmp_path):
+    shutil.copytree(STORED / "lm-study", tmp_path, dirs_exist_ok=True)
+    study = tmp_path / "study.yaml"
+    study.write_text(study.read_text().replace("seeds: [0, 1]", "seeds: [0, 1, 2]"))
+    with pytest.raises(InputError, match=r"recipe of cogformers 0\.1\.0"):
+        run_study(study, tmp_path / "out")

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, PeftModel, get_peft_model
-from scripts.one_step import new_model, one_step, rows
+from scripts.one_step import after_a_muon_step, muon_weights, new_model, one_step, rows
 from sklearn import metrics
 from support import TESTS, tiny_classifier, tiny_lm, torchrun
 from torch.testing import assert_close
@@ -58,29 +58,26 @@ def test_two_processes_give_the_same_gradients_and_metrics_with_their_own_noise(
         assert_close(first[kind][0], gradients, atol=1e-5, rtol=1e-3)
         assert first[kind][1] == pytest.approx(scores, rel=1e-3)
     assert_close(first["fsdp"], gradients, atol=1e-5, rtol=1e-3)
+    assert_close(first["muon"], muon_weights(tmp_path, 8), atol=5e-4, rtol=0)
+    assert_close(first["muon"], second["muon"], atol=0, rtol=0)
+    whole = new_model("lm")
+    for name, weight in whole.named_parameters():
+        weight.grad = first["fsdp"][name]
+    assert_close(first["fsdp_muon"], after_a_muon_step(whole), atol=1e-5, rtol=0)
 
 
-def test_the_penalty_shows_in_a_short_run_and_is_logged_apart(arguments):
+def test_the_penalty_lowers_the_cost_and_is_logged_apart(arguments):
     logs = {}
     for penalty in (0, 0.1):
         model = tiny_lm(precision_penalty=penalty)
-        trainer = WMTrainer(model, arguments(max_steps=10, logging_steps=5), train_dataset=rows("lm"))
+        args = arguments(max_steps=10, logging_steps=5)
+        trainer = WMTrainer(model, args, train_dataset=rows("lm"), decay_learning_rate=1)
         trainer.train()
         logs[penalty] = entry = trainer.state.log_history[1]
         assert entry["loss"] == pytest.approx(entry["cross_entropy"] + penalty * entry["precision_cost"], rel=0.02)
         assert entry["perplexity"] == pytest.approx(math.exp(entry["cross_entropy"]))
         assert entry["decay_mean"] == pytest.approx(model.decay_rates().mean().item())
     assert logs[0.1]["precision_cost"] < logs[0]["precision_cost"] / 10
-
-
-def test_decay_has_the_papers_rate_under_the_papers_schedule(arguments):
-    schedule = {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.1}}
-    trainer = WMTrainer(tiny_lm(), arguments(learning_rate=1e-3, warmup_steps=500, weight_decay=0.1, **schedule))
-    trainer.create_optimizer_and_scheduler(16_000)
-    *others, decay = trainer.optimizer.param_groups
-    assert decay["params"] == [trainer.model.transformer.memory.raw_decay]
-    assert (decay["initial_lr"], decay["weight_decay"]) == (pytest.approx(6e-4, rel=1e-3), 0)
-    assert [group["initial_lr"] for group in others] == [1e-3, 1e-3]
 
 
 def test_the_stock_trainer_leaves_learned_decay_alone(arguments):
@@ -126,7 +123,7 @@ def test_trainers_take_remote_code_and_lora_and_report_to_callbacks(tmp_path, ar
     merged = reloaded.merge_and_unload().state_dict()
     changed = [key for key, value in merged.items() if not value.equal(original.state_dict()[key])]
     assert any(key.endswith(("raw_decay", "idf")) for key in changed)
-    assert kind != "lm" or merged["transformer.memory.raw_decay"].min() > 3
+    assert kind != "lm" or merged["transformer.memory.raw_decay"].min() > 1.1
     assert any(targets[0] in key for key in changed) and not any("LayerNorm" in key or "ln_" in key for key in changed)
     assert all(isinstance(value, float) for value in seen.values()) and ("perplexity" in seen) == (kind == "lm")
 

@@ -24,10 +24,7 @@ from .run_folder import RunFolder
 PACKAGES = ("asyncio", "email", "logging", "unittest")
 SENTENCE = "If an exception is raised, the function returns a banana."
 PROMPT = "If the object"
-LM_OPTIONS: dict[str, Any] = {
-    **{"preset": "tiny", "context": 32, "vocab_size": 1024, "batch_size": 32, "max_steps": 500},
-    **{"penalty": 0.0001, "config": {"initial_decay": 0.1}},  # from 1.313, so short a run learns little
-}
+LM_OPTIONS: dict[str, Any] = {"preset": "tiny", "context": 32, "vocab_size": 1024, "batch_size": 32, "max_steps": 300}
 
 
 @dataclass

@@ -16,16 +16,18 @@ from ..messages import log
 from ..modeling_wmgpt2 import WMGPT2ForCausalLM
 from .card import latest_evaluation
 from .corpus import collate_blocks, end_token, open_corpora
-from .run import check_names, on_main_process, run, training_arguments
+from .learned import failure, measure_learning, summary
+from .run import check_names, on_main_process, planned_steps, run, training_arguments
 from .run_folder import RunFolder
-from .settings import PRESETS, PRETRAINED_LM, LMOptions
+from .settings import ADAMW_RATES, MUON_RATES, PAPER_VOCAB_SIZE, PRESETS, PRETRAINED_LM, LMOptions
 from .sources import Sources, as_names
 from .tokenization import train_lm_tokenizer
 from .wm_trainer import WMTrainer
 
 HELD_OUT_TOKENS = 250_000  # the most that validation takes from the training data
 _OPTIMISER = {"adam_beta2": 0.95, "weight_decay": 0.1}
-_SCHEDULE = {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.1}}
+_PAPER_SCHEDULE = {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.1}}
+_COOLDOWN = 0.6  # the share of the run over which our schedule falls to 0
 
 
 def train_lm(data: Sources, output: str | Path, validation: Sources = (), **options: Any) -> dict[str, float]:
@@ -34,19 +36,39 @@ def train_lm(data: Sources, output: str | Path, validation: Sources = (), **opti
     The keywords are the fields of `LMOptions`. The same call resumes an interrupted run.
     """
     settings = complete(LMOptions.parse(options))
-    return fit(LMData(data, validation, settings), output, settings)
+    metrics = fit(LMData(data, validation, settings), output, settings)
+    for line in summary(metrics, frozen=settings.decay_learning_rate == 0):
+        log.info("%s", line)
+    if problem := failure(metrics):
+        log.warning("Warning: %s", problem)
+    return metrics
+
+
+def _preset_defaults(options: LMOptions) -> dict[str, Any]:
+    name = options.preset or "small"
+    defaults = dict(PRESETS[name])
+    defaults["recipe"] = options.recipe or defaults["recipe"]
+    takes_muon = defaults["recipe"] == "ours" and "optim" not in options.arguments
+    defaults["learning_rate"] = (MUON_RATES if takes_muon else ADAMW_RATES)[name]
+    if "n_positions" in options.config:
+        defaults["context"] = options.config["n_positions"]
+    if name == "paper" and not options.vocab_size and options.tokenizer in (None, defaults["tokenizer"]):
+        defaults["config"] = defaults["config"] | {"vocab_size": PAPER_VOCAB_SIZE}
+    return defaults
 
 
 def complete(options: LMOptions) -> LMOptions:
     """Fill in what the preset, or the checkpoint to start from, decides."""
     check_names(options, WMGPT2Config)
+    if "recipe" in options.config:
+        raise InputError("recipe cannot be set that way. Use --recipe.")
     if options.from_model is None:
-        defaults = {"context": options.config.get("n_positions")} if "n_positions" in options.config else {}
-        defaults = PRESETS[options.preset or "small"] | defaults
+        defaults = _preset_defaults(options)
     else:
-        if options.preset or options.tokenizer or options.vocab_size:
+        if options.preset or options.recipe or options.tokenizer or options.vocab_size:
             raise InputError(
-                "--from decides the shape and the tokenizer. Leave out --preset, --tokenizer, --vocab-size."
+                "--from decides the shape, the recipe and the tokenizer. "
+                "Leave out --preset, --recipe, --tokenizer and --vocab-size."
             )
         source = load_config(options.from_model, options.trust_remote_code)
         if source.model_type not in ("gpt2", WMGPT2Config.model_type):
@@ -71,7 +93,12 @@ def complete(options: LMOptions) -> LMOptions:
 
 
 def _config_fields(options: LMOptions) -> dict[str, Any]:
-    given = {"training_context": options.context, "memory_noise": options.noise, "precision_penalty": options.penalty}
+    given = {
+        "recipe": options.recipe,
+        "training_context": options.context,
+        "memory_noise": options.noise,
+        "precision_penalty": options.penalty,
+    }
     return options.config | {name: value for name, value in given.items() if value is not None}
 
 
@@ -127,14 +154,16 @@ class LMData:
 def fit(data: LMData, output: str | Path, options: LMOptions, cache: Path | None = None) -> dict[str, float]:
     """One run. Runs on the same data may share a `cache` of its tokenised form."""
     make_trainer = partial(_make_trainer, data, options, cache)
-    return run(output, options, data.identity, make_trainer, _final_metrics)
+    return run(output, options, data.identity, make_trainer, partial(_final_metrics, options.from_model))
 
 
-def _final_metrics(trainer: WMTrainer, saved: Path) -> dict[str, float]:
-    last = latest_evaluation(trainer)
-    if last.get("step") != trainer.state.global_step or trainer.args.load_best_model_at_end:
-        return trainer.evaluate()
-    return {name: value for name, value in last.items() if name != "step"}
+def _final_metrics(start: str | None, trainer: WMTrainer, saved: Path) -> dict[str, float]:
+    metrics = dict(latest_evaluation(trainer))
+    if metrics.pop("step", None) != trainer.state.global_step or trainer.args.load_best_model_at_end:
+        metrics = trainer.evaluate()
+    return metrics | on_main_process(
+        lambda: measure_learning(saved, start, trainer.train_dataset, trainer.eval_dataset)
+    )
 
 
 def _make_trainer(data: LMData, options: LMOptions, cache: Path | None, folder: RunFolder) -> WMTrainer:
@@ -153,12 +182,28 @@ def _make_trainer(data: LMData, options: LMOptions, cache: Path | None, folder: 
         config.pad_token_id = tokenizer.pad_token_id
 
     device_tokens = 8192 if torch.cuda.is_available() else 2048
-    schedule = _OPTIMISER | ({} if "lr_scheduler_type" in options.arguments else _SCHEDULE)
-    args = training_arguments(folder, options, len(train), device_tokens // model.config.context, 5, schedule)
+    defaults = _OPTIMISER | _schedule(options, planned_steps(options, len(train)))
+    args = training_arguments(folder, options, len(train), device_tokens // model.config.context, 5, defaults)
     log.info("Training %s parameters on %s blocks.", f"{model.num_parameters():,}", f"{len(train):,}")
     return WMTrainer(
-        model, args, collate_blocks, train, validation, tokenizer, decay_learning_rate=options.decay_learning_rate
+        model,
+        args,
+        collate_blocks,
+        train,
+        validation,
+        tokenizer,
+        decay_learning_rate=options.decay_learning_rate,
+        muon="optim" not in options.arguments,
     )
+
+
+def _schedule(options: LMOptions, steps: int) -> dict[str, Any]:
+    if "lr_scheduler_type" in options.arguments:
+        return {}
+    if options.recipe != "ours" or "lr_scheduler_kwargs" in options.arguments:
+        return _PAPER_SCHEDULE
+    cooldown = {"num_decay_steps": round(_COOLDOWN * steps), "decay_type": "linear"}
+    return {"lr_scheduler_type": "warmup_stable_decay", "lr_scheduler_kwargs": cooldown}
 
 
 def _make_model(options: LMOptions, tokenizer: Any) -> Any:

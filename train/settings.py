@@ -34,19 +34,33 @@ ADAPTIVE_TWINS = {"tca-rms-fixed": "tca-rms-clt"}
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {
         "config": {"n_layer": 2, "n_head": 4, "n_embd": 128},
-        **{"context": 128, "vocab_size": 4096, "batch_size": 16, "learning_rate": 3e-3, "epochs": 1},
+        "recipe": "ours",
+        "context": 128,
+        "vocab_size": 4096,
+        "batch_size": 16,
+        "epochs": 1,
     },
     "small": {
         "config": {"n_layer": 6, "n_head": 6, "n_embd": 384},
-        **{"context": 256, "vocab_size": 16384, "batch_size": 16, "learning_rate": 1e-3, "epochs": 3},
+        "recipe": "ours",
+        "context": 256,
+        "vocab_size": 16384,
+        "batch_size": 16,
+        "epochs": 3,
     },
     "paper": {
-        "config": {"n_layer": 12, "n_head": 12, "n_embd": 768, "bias": False},
-        "arguments": {"warmup_steps": 500},
-        **{"context": 512, "tokenizer": "openai-community/gpt2", "batch_size": 128, "learning_rate": 6e-4},
+        "config": {"n_layer": 12, "n_head": 12, "n_embd": 768, "bias": False, "activation_function": "gelu"},
+        "recipe": "paper",
+        "context": 512,
+        "tokenizer": "openai-community/gpt2",
+        "batch_size": 128,
         "max_steps": 16_000,
+        "arguments": {"warmup_steps": 500},
     },
 }
+PAPER_VOCAB_SIZE = 50_304  # GPT-2's 50,257 tokens, padded to a multiple of 64
+ADAMW_RATES = {"tiny": 3e-3, "small": 1e-3, "paper": 6e-4}
+MUON_RATES = {"tiny": 1.2e-2, "small": 5e-3, "paper": 2e-3}
 PRETRAINED_LM = {"batch_size": 8, "learning_rate": 5e-5, "epochs": 1}
 
 # The classifier's defaults, by what it starts from. A small table gets more epochs, to reach `least_steps`,
@@ -86,13 +100,18 @@ class LMOptions(TrainOptions, kw_only=True, frozen=True):
     preset: Annotated[
         Literal["tiny", "small", "paper"] | None, doc("Shape and schedule of a new model. The default is small.")
     ] = None
+    recipe: Annotated[
+        Literal["ours", "paper"] | None,
+        doc("How a new model starts and is optimised. The default is ours, except under the paper preset."),
+    ] = None
     penalty: Annotated[
         NotNegative | None, doc("λ, the weight of the precision cost. The default is 0.01, or 0.0001 from a GPT-2.")
     ] = None
     noise: Annotated[bool | None, doc("Remember with noise, as a new model does. Without it is a plain GPT-2.")] = None
     context: Annotated[Count | None, doc("Tokens in a training block.")] = None
     decay_learning_rate: Annotated[
-        Positive | None, doc("Peak learning rate of θ. By default it sums over the run to the paper's.")
+        NotNegative | None,
+        doc("Peak learning rate of θ; 0 freezes it. By default θ rises only as fast as the weights can follow."),
     ] = None
     unwrap: Annotated[bool, doc("Join the hard-wrapped lines of each paragraph in text files.")] = False
 

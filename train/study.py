@@ -30,7 +30,7 @@ from .settings import ADAPTIVE_TWINS, StudyOptions
 from .study_file import Run, Study, read_study
 from .study_runs import StudyData, cache_folder, is_done, library_versions, start_worker, work
 
-FORMAT_VERSION, MANIFEST = 1, "manifest.json"
+FORMAT_VERSION, MANIFEST = 2, "manifest.json"
 _METRICS = (*METRICS, "perplexity")
 _LAUNCHER = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -95,8 +95,14 @@ def _lock_manifest(folder: Path, study: Study, data: dict[str, StudyData]) -> No
             manifest = read_json(folder / MANIFEST)
         else:
             require_vacant(folder)
-        if manifest["format_version"] != FORMAT_VERSION:
+        if manifest["format_version"] not in (1, FORMAT_VERSION):
             raise InputError(f"{folder} has format version {manifest['format_version']}: upgrade cogformers.")
+        has_older_recipe = manifest["format_version"] == 1 and manifest["task"] == "lm"
+        if has_older_recipe and not all(is_done(run, folder) for run in study.runs()):
+            raise InputError(
+                f"The language models in {folder} were trained with the recipe of cogformers 0.1.0, so new runs would "
+                "not pair with them. Choose another folder, or list only the runs that are done."
+            )
         known: Any = manifest["datasets"]
         before = {"task": manifest["task"], **{name: known[name] for name in datasets if name in known}}
         now = {"task": study.task, **{name: datasets[name] for name in datasets if name in known}}
@@ -153,6 +159,9 @@ def _summarise(study: Study, folder: Path, inputs: list[Any]) -> StudyResults:
         rows.append(run._asdict() | penalty | state | result.get("metrics", {}) | {"error": result.get("error")})
     runs = pd.DataFrame(rows)
     runs["error"] = runs.pop("error")
+    for run, result in results.items():
+        if problem := result.get("warning"):
+            log.warning("Warning: %s, %s, seed %d: %s", *run, problem)
     if unknown := [name for name in study.metrics if name not in runs]:
         raise InputError(
             f"The runs are saved, but have no metric {unknown[0]!r}, only {', '.join(runs.columns[5:-1])}."

@@ -28,6 +28,7 @@ from ..messages import log
 from ..options import field_name
 from . import classifier, lm
 from .labelled import LabelledData
+from .learned import failure
 from .run import settings_identity
 from .settings import ADAPTIVE_TWINS, CONDITIONS, ClassifierOptions, LMOptions
 from .study_file import Run, Study, located, safe_name
@@ -99,8 +100,9 @@ class StudyData:
     def _train_lm(self, run: Run, folder: Path, options: LMOptions) -> dict[str, Any]:
         from ..analysis.reading_fit import reading_times
 
-        metrics = _metrics(lm.fit(self.data, run.folder(folder), options, cache_folder(folder, run.dataset)), "eval_")
-        result: dict[str, Any] = {"split": "validation", "metrics": metrics}
+        results = lm.fit(self.data, run.folder(folder), options, cache_folder(folder, run.dataset))
+        metrics = _metrics(results, "eval_")
+        result: dict[str, Any] = {"split": "validation", "metrics": metrics, "warning": failure(results)}
         if options.noise:
             result["decay"] = WMGPT2Model.from_pretrained(run.folder(folder)).decay_rates().tolist()
         else:

@@ -7,6 +7,7 @@ import torch
 from transformers import TrainingArguments
 
 from cogformers.train import TCATrainer, WMTrainer
+from cogformers.train.muon import MuonAdamW
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import tiny_classifier, tiny_lm
@@ -21,11 +22,12 @@ def rows(kind, count=8):
     return [{"input_ids": row, "labels": target} for row, target in zip(ids, labels, strict=True)]
 
 
-def new_model(kind):
+def new_model(kind, **fields):
     torch.manual_seed(0)
     if kind == "classifier":
         return tiny_classifier()
-    return tiny_lm(base_precision=1e14, precision_floor=1e14, precision_penalty=1e-12)  # no noise, but a real penalty
+    # No noise, but a real penalty.
+    return tiny_lm(base_precision=1e14, precision_floor=1e14, precision_penalty=1e-12, **fields)
 
 
 def one_step(kind, folder, batch, accumulation=1):
@@ -51,8 +53,24 @@ def one_step(kind, folder, batch, accumulation=1):
     return {name: before[name] - weight.detach() for name, weight in model.named_parameters()}, metrics
 
 
-def sharded_gradients():
-    """The language model's gradients under FSDP, with half of the rows in each process."""
+def muon_weights(folder, batch):
+    """The weights after three steps of the default recipe."""
+    model = new_model("lm", recipe="ours")
+    settings = {"max_steps": 3, "learning_rate": 1e-3, "adam_epsilon": 1e-4, "save_strategy": "no", "use_cpu": True}
+    args = TrainingArguments(folder, per_device_train_batch_size=batch, **settings)
+    WMTrainer(model, args, train_dataset=rows("lm")).train()
+    return model.state_dict()
+
+
+def after_a_muon_step(model):
+    model.learn_decay()
+    MuonAdamW(model, [], lr=0.01, betas=(0.9, 0.95), eps=1e-8, weight_decay=0).step()
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+    return {name: w.full_tensor() if hasattr(w, "full_tensor") else w for name, w in weights.items()}
+
+
+def sharded_step():
+    """The language model's gradients under FSDP, with half of the rows in each process, and then its weights."""
     from torch.distributed.fsdp import fully_shard
 
     model, mesh = new_model("lm"), torch.distributed.init_device_mesh("cpu", (2,))
@@ -64,12 +82,13 @@ def sharded_gradients():
     half = {name: value[mesh.get_rank() :: 2] for name, value in batch.items()}
     output = model(**half, num_items_in_batch=tokens, skip_logits=True, output_loss_terms=True)
     (2 * output.loss + model.config.precision_penalty * output.precision_cost).backward()
-    return {name: weight.grad.full_tensor() for name, weight in model.named_parameters()}
+    return {name: weight.grad.full_tensor() for name, weight in model.named_parameters()}, after_a_muon_step(model)
 
 
 if __name__ == "__main__":
     results = {kind: one_step(kind, sys.argv[1], 4) for kind in ("lm", "classifier")}
     results["noise"] = torch.randn(4)  # drawn after the trainer has seeded this process
-    results["fsdp"] = sharded_gradients()
+    results["muon"] = muon_weights(sys.argv[1], 4)
+    results["fsdp"], results["fsdp_muon"] = sharded_step()
     torch.save(results, Path(sys.argv[1], f"rank-{torch.distributed.get_rank()}.pt"))
     torch.distributed.destroy_process_group()
