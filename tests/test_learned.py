@@ -37,7 +37,9 @@ def test_the_figures_of_a_noise_free_model_by_hand(tmp_path):
     def in_context(model):
         return F.cross_entropy(torch.cat([model(row[None]).logits[0, :-1] for row in rows]), targets).item()
 
-    alone = F.cross_entropy(model(torch.cat([row[:-1] for row in rows])[:, None]).logits[:, 0], targets).item()
+    last = torch.cat([row[:-1] for row in rows])
+    readings = last[:, None], torch.stack([last.roll(len(last) // 2), last], 1)
+    alone = min(F.cross_entropy(model(ids).logits[:, -1], targets).item() for ids in readings)
     counts = Counter(token for row in TRAIN for token in row)
     unigram = -sum(math.log((counts[token] + 1) / (120 + 50)) for token in targets.tolist()) / len(targets)
     expected = {
@@ -51,12 +53,13 @@ def test_the_figures_of_a_noise_free_model_by_hand(tmp_path):
 @torch.no_grad()
 def test_at_the_span_the_noise_is_as_large_as_the_values():
     model = tiny_lm(initial_decay=0.7)
-    spans = learned.memory_spans(model, blocks(IDS.tolist()))[0]
+    spans = learned.memory_spans(model, learned.batches(blocks(IDS.tolist()), model.device))[0]
     body = model.transformer
     states = body.h[0].ln_1(body.wte(IDS) + body.wpe.weight)[:, :-1].flatten(0, 1)
     values = states @ body.h[0].attn.c_attn.weight[:, 32:]
     assert_close(1 / (1e4 * torch.exp(-0.7 * spans) + 1e-4), values.var(0, correction=0).view(2, 8).mean(1))
-    assert learned.memory_spans(tiny_lm(initial_decay=0.01), blocks(VALIDATION)).unique().tolist() == [40]
+    sample = learned.batches(blocks(VALIDATION), model.device)
+    assert learned.memory_spans(tiny_lm(initial_decay=0.01), sample).unique().tolist() == [40]
 
 
 @pytest.mark.parametrize(("penalty", "settled"), [(0, 1), (0.01, 0)])

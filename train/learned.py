@@ -1,13 +1,14 @@
 """What a language model's run has learned: figures to set beside its perplexity, and the same in words."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from transformers import AutoModelForCausalLM
 
 from ..hardware import default_device, own_random_numbers
@@ -24,22 +25,28 @@ FAR_WORSE = 1.25  # times the starting model's perplexity
 HARDLY_BETTER = 0.9  # times a unigram model's
 
 
+class Batch(NamedTuple):
+    ids: Tensor
+    targets: Tensor  # the token that follows each, or IGNORED
+
+
 @torch.no_grad()
 def measure_learning(saved: Path, start: str | None, train: Any, validation: Any) -> dict[str, float]:
     """The figures of a saved model, given the checkpoint that it started from and its blocks of tokens."""
     model = load_model(AutoModelForCausalLM, saved).to(default_device())
     blocks = min(len(validation), math.ceil(SAMPLE_TOKENS / model.config.context))
-    sample = validation.select(np.linspace(0, len(validation) - 1, blocks, dtype=int))
-    with_context = cross_entropy(model, sample)
+    sample = list(batches(validation.select(np.linspace(0, len(validation) - 1, blocks, dtype=int)), model.device))
+    with_context = _cross_entropy(model, sample)
     figures = {
         "unigram_perplexity": unigram_perplexity(train, validation, model.config.vocab_size),
-        "context_gain": (cross_entropy(model, sample, last_token_only=True) - with_context) / math.log(2),
+        "context_gain": (_cross_entropy_without_context(model, sample) - with_context) / math.log(2),
     }
     if model.config.memory_noise:
         figures["memory_span"] = memory_spans(model, sample).mean().item()
         figures["decay_settled"] = float(_has_settled(model, sample, with_context))
     if start is not None:
-        figures["start_perplexity"] = math.exp(min(cross_entropy(_as_it_was(start), validation), 700))
+        at_start = _cross_entropy(_as_it_was(start), batches(validation, model.device))
+        figures["start_perplexity"] = math.exp(min(at_start, 700))
     return {f"eval_{name}": value for name, value in figures.items()}
 
 
@@ -49,26 +56,38 @@ def _as_it_was(name: str) -> Any:
     return load_model(AutoModelForCausalLM, name).to(default_device())
 
 
-def _batches(blocks: Any, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    """Tokens, and the token that follows each."""
+def batches(blocks: Any, device: torch.device) -> Iterator[Batch]:
     for rows in blocks.iter(max(1, BATCH_TOKENS // len(blocks[0]["input_ids"]))):
         batch = collate_blocks([{"input_ids": row} for row in rows["input_ids"]])
-        yield batch["input_ids"].to(device), next_token_targets(batch["labels"], None).to(device)
+        yield Batch(batch["input_ids"].to(device), next_token_targets(batch["labels"], None).to(device))
 
 
-def cross_entropy(model: Any, blocks: Any, last_token_only: bool = False) -> float:
+def _cross_entropy(model: Any, text: Iterable[Batch]) -> float:
     """In nats a token, with the same noise at every call."""
     total, tokens = 0.0, 0
     with own_random_numbers(0, model.device):
-        for ids, targets in _batches(blocks, model.device):
-            if last_token_only:  # each token starts a block of its own
-                ids, targets = ids.reshape(-1, 1), targets.reshape(-1, 1)
+        for ids, targets in text:
             output = model(
                 ids, labels=ids, shift_labels=targets, num_items_in_batch=1, skip_logits=True, use_cache=False
             )
             total += output.loss.item()
             tokens += int((targets != IGNORED).sum())
     return total / tokens
+
+
+def _cross_entropy_without_context(model: Any, sample: list[Batch]) -> float:
+    """The better of two ways to show each token without its context: alone, or after an unrelated token.
+
+    Alone is fairest to most models, but GPT-2 predicts very badly at its first position.
+    """
+    alone, after_unrelated = [], []
+    for batch in sample:
+        scored = batch.targets != IGNORED
+        ids, targets = batch.ids[scored][:, None], batch.targets[scored][:, None]
+        alone.append(Batch(ids, targets))
+        unrelated = ids.roll(len(ids) // 2, 0)
+        after_unrelated.append(Batch(torch.cat([unrelated, ids], 1), F.pad(targets, (1, 0), value=IGNORED)))
+    return min(_cross_entropy(model, alone), _cross_entropy(model, after_unrelated))
 
 
 def unigram_perplexity(train: Any, validation: Any, vocab_size: int) -> float:
@@ -86,8 +105,8 @@ def unigram_perplexity(train: Any, validation: Any, vocab_size: int) -> float:
     return math.exp(-np.average(np.log(smoothed / smoothed.sum()), weights=predicted))
 
 
-def memory_spans(model: Any, blocks: Any) -> Tensor:
-    """[layers, heads]: the distance at which the noise's variance reaches that of the head's values on these blocks.
+def memory_spans(model: Any, sample: Iterable[Batch]) -> Tensor:
+    """[layers, heads]: the distance at which the noise's variance reaches that of the head's values in the sample.
 
     θ alone does not give this, since a head with larger values can read them through more noise.
     """
@@ -100,7 +119,7 @@ def memory_spans(model: Any, blocks: Any) -> Tensor:
 
     hooks = [block.attn.c_attn.register_forward_hook(record) for block in model.transformer.h]
     with own_random_numbers(0, model.device):
-        for ids, targets in _batches(blocks, model.device):
+        for ids, targets in sample:
             is_token = targets != IGNORED
             model.transformer(ids, use_cache=False)
     for hook in hooks:
@@ -110,14 +129,14 @@ def memory_spans(model: Any, blocks: Any) -> Tensor:
     return (torch.log(config.base_precision / precision_needed) / model.decay_rates()).clamp(0, config.context)
 
 
-def _has_settled(model: Any, blocks: Any, present_cross_entropy: float) -> bool:
+def _has_settled(model: Any, sample: list[Batch], present_cross_entropy: float) -> bool:
     """Whether θ is where the objective wants it. That θ has stopped shows nothing: its learning rate has run out."""
     penalty, decay = model.config.precision_penalty, model.decay_rates()
     present = present_cross_entropy + penalty * model.precision_cost().item()
     nudged = []
     for factor in (NUDGE, 1 / NUDGE):
         model.transformer.memory.set(decay * factor)
-        nudged.append(cross_entropy(model, blocks) + penalty * model.precision_cost().item())
+        nudged.append(_cross_entropy(model, sample) + penalty * model.precision_cost().item())
     model.transformer.memory.set(decay)
     return present - min(nudged) < NEGLIGIBLE_GAIN
 
