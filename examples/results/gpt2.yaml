@@ -1,7 +1,7 @@
-# WMGPT2 from GPT-2 at θ's default learning rate, beside a noise-free control.
+# WMGPT2 from GPT-2 with a fast θ, beside a noise-free control.
 task: lm
 datasets:
-  default: {data: data/text/novels/train/Burnett_Garden_1911.txt.gz}
+  default: {data: data/text/novels/train/Burnett_Garden_1911.txt.gz, decay_learning_rate: 0.241}
 penalties: [0.0001, 0.001]
 settings:
   from: openai-community/gpt2
