@@ -1,8 +1,10 @@
 """The configurations of both models. This file travels with every checkpoint."""
 
+import json
 import math
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
@@ -145,6 +147,10 @@ class WMGPT2Config(CogformersConfig):
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """A stored config that names no recipe was made with the paper's."""
         return super().from_dict({"recipe": "paper", **config_dict}, **kwargs)
+
+    @classmethod
+    def from_json_file(cls, json_file: str | Path) -> Any:
+        return cls.from_dict(json.loads(Path(json_file).read_bytes()))
 
     @property
     def context(self) -> int:

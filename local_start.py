@@ -21,7 +21,9 @@ SHARPNESS = 1.0  # a head's score for the previous token, if its sinusoids had a
 def _frequencies(width: int, heads: int) -> Tensor:
     pairs = min(POSITION_FEATURES, width // heads, width // 2) // 2
     fastest, slowest = FREQUENCIES
-    return fastest * (slowest / fastest) ** torch.linspace(0, 1, pairs)
+    return fastest * (slowest / fastest) ** torch.linspace(
+        0, 1, pairs, dtype=torch.float32
+    )  # whatever the model's dtype
 
 
 @torch.no_grad()

@@ -145,6 +145,7 @@ class WMGPT2Block(GradientCheckpointingLayer):
 class WMGPT2PreTrainedModel(CogformersModel):
     config_class = WMGPT2Config
     base_model_prefix = "transformer"
+    was_loaded = False  # `name_or_path` cannot tell, since a new model takes it from a loaded config
     _no_split_modules = ["WMGPT2Block"]
     _skip_keys_device_placement = ["cache", "past_key_values"]
     _keep_in_fp32_modules_strict = ["raw_decay"]
@@ -166,6 +167,7 @@ class WMGPT2PreTrainedModel(CogformersModel):
         self.base_model.memory.requires_grad_(learn)
 
     def _after_loading(self) -> None:
+        self.was_loaded = True
         self.learn_decay(False)
 
     @torch.no_grad()
@@ -197,7 +199,8 @@ class WMGPT2Model(WMGPT2PreTrainedModel):
         self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon, bias=config.bias)
         self.gradient_checkpointing = False
         self.post_init()
-        if config.recipe == "ours" and not self.wte.weight.is_meta:  # `from_pretrained` builds on the meta device
+        # `from_pretrained` builds on the meta device, and DeepSpeed's ZeRO-3 with empty weights.
+        if config.recipe == "ours" and not self.wte.weight.is_meta and self.wte.weight.numel():
             self._start_local()
 
     def _start_local(self) -> None:

@@ -1,19 +1,20 @@
 """How WMGPT2 starts, which optimiser it gets, and how fast its θ moves."""
 
 import copy
+import json
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
-from support import assert_same_weights, tiny_lm
+from support import GPT2, LM_OPTIONS, assert_same_weights, prose, tiny_lm
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, PrinterCallback, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainingArguments
 
 from cogformers import WMGPT2Config, WMGPT2ForCausalLM, local_start
 from cogformers.errors import InputError
-from cogformers.train import WMTrainer, decay_schedule, lm
+from cogformers.train import WMTrainer, decay_schedule, lm, train_lm
 from cogformers.train.muon import MuonAdamW
 from cogformers.train.settings import LMOptions
 
@@ -219,11 +220,11 @@ def test_accumulation_changes_no_weight(tmp_path, loaded):
 
 def test_the_paper_preset_is_the_papers(tmp_path):
     options = lm.complete(LMOptions.parse({"preset": "paper"}))
-    config = WMGPT2Config(**lm._config_fields(options))
+    with torch.device("meta"):
+        config = lm._make_model(options, AutoTokenizer.from_pretrained(GPT2)).config
     assert (config.activation_function, config.vocab_size, config.bias) == ("gelu", 50_304, False)
     assert (options.learning_rate, options.max_steps, options.batch_size * options.context) == (6e-4, 16_000, 65_536)
     assert config.initial_decay == pytest.approx(1.3132617)
-    assert "vocab_size" not in lm.complete(LMOptions.parse({"preset": "paper", "vocab_size": 500})).config
 
     trainer = trainer_for(tiny_lm(recipe=config.recipe), tmp_path, {"learning_rate": 6e-4, "weight_decay": 0.1})
     trainer.train()
@@ -237,3 +238,36 @@ def test_the_paper_preset_is_the_papers(tmp_path):
 )
 def test_a_presets_learning_rate_suits_its_optimiser(options, rate):
     assert lm.complete(LMOptions.parse({"preset": "tiny"} | options)).learning_rate == rate
+
+
+@pytest.mark.parametrize("arguments", [{}, {"gradient_accumulation_steps": 2}, {"max_steps": 20}])
+def test_our_schedule_holds_and_then_falls_over_the_real_length_of_the_run(tmp_path, arguments):
+    (tmp_path / "text.txt").write_text(prose(20_000))
+    arguments = arguments | {"logging_steps": 1, "warmup_steps": 0, "eval_strategy": "no", "save_strategy": "no"}
+    train_lm(tmp_path / "text.txt", tmp_path / "run", **LM_OPTIONS | {"max_steps": None, "arguments": arguments})
+    history = json.loads((tmp_path / "run" / "trainer_state.json").read_text())["log_history"]
+    rates = [entry["learning_rate"] for entry in history if "learning_rate" in entry]
+    steps = len(rates)
+    assert rates == pytest.approx([0.012 * min(1, (steps - step) / round(0.6 * steps)) for step in range(steps)])
+
+
+def test_a_model_from_a_stored_config_is_new_and_a_loaded_one_is_not(tmp_path):
+    tiny_lm(recipe="ours").save_pretrained(tmp_path)
+    new = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
+    for model, rate, paced in ((new, 20 * 5e-5, False), (AutoModelForCausalLM.from_pretrained(tmp_path), 0.1, True)):
+        trainer = trainer_for(model, tmp_path)
+        trainer.create_optimizer_and_scheduler(100)
+        assert (decay_group(trainer)["initial_lr"], "paced" in decay_group(trainer)) == (pytest.approx(rate), paced)
+
+
+def test_sgd_moves_decay_by_no_more_than_its_rate(tmp_path):
+    model = tiny_lm(recipe="ours", precision_penalty=1)
+    before = model.transformer.memory.raw_decay.clone()
+    trainer_for(model, tmp_path, {"max_steps": 1, "optim": "sgd", "learning_rate": 0.01}).train()
+    assert (model.transformer.memory.raw_decay - before).norm().item() == pytest.approx(0.1, rel=0.01)
+
+
+def test_a_model_built_in_bf16_has_the_same_sinusoids():
+    config = WMGPT2Config(**SHAPE | {"n_positions": 512})
+    tables = (AutoModelForCausalLM.from_config(config, dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
+    assert_close(*(model.transformer.wpe.weight[:, :16].float() for model in tables), atol=1e-3, rtol=0)

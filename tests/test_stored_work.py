@@ -10,7 +10,10 @@ from support import TESTS, read_tsv
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from cogformers.errors import InputError
-from cogformers.train import run_study
+from cogformers.train import lm, run_study
+from cogformers.train.run import settings_identity
+from cogformers.train.run_folder import RunFolder
+from cogformers.train.settings import LMOptions
 
 FIXTURES = TESTS / "fixtures"
 STORED = FIXTURES / "format-1"
@@ -31,6 +34,23 @@ def test_checkpoints(monkeypatch, name, auto):
 def test_a_checkpoint_without_a_recipe_has_the_papers():
     config = AutoConfig.from_pretrained(STORED / "wmgpt2")
     assert (config.recipe, config.initial_decay) == ("paper", pytest.approx(1.3132617))
+    assert type(config).from_json_file(STORED / "wmgpt2" / "config.json").recipe == "paper"
+
+
+@pytest.mark.parametrize(
+    ("preset", "config"), [("tiny", {}), ("paper", {"activation_function": "gelu_new", "vocab_size": 50257})]
+)
+def test_a_run_folder_is_that_of_the_changelogs_options_and_not_of_the_defaults(tmp_path, preset, config):
+    shutil.copy(STORED / "runs" / f"{preset}.json", tmp_path / "run.json")
+
+    def claim(**options):
+        identity = settings_identity(lm.complete(LMOptions.parse({"preset": preset} | options)))
+        with RunFolder(tmp_path).claimed({"data": {"train": "digest"}, **identity}):
+            return True
+
+    assert claim(recipe="paper", config=config)
+    with pytest.raises(InputError, match=r"was '(paper|gelu_new)' and is now"):
+        claim()
 
 
 @pytest.mark.parametrize("stored", ["format-1/study", "format-1/lm-study", "format-2/lm-study"])
@@ -43,9 +63,16 @@ def test_a_study_folder(tmp_path, monkeypatch, stored):
         pd.testing.assert_frame_equal(read_tsv(tmp_path / "out" / name)[expected.columns], expected)
 
 
-def test_runs_of_two_recipes_are_never_paired(tmp_path):
-    shutil.copytree(STORED / "lm-study", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize(
+    ("stored", "old", "new", "message"),
+    [
+        ("format-1", "seeds: [0, 1]", "seeds: [0, 1, 2]", r"recipe of cogformers 0\.1\.0"),
+        ("format-2", "preset: tiny", "preset: tiny, recipe: paper", "is now 'paper'"),
+    ],
+)
+def test_runs_of_two_recipes_are_never_paired(tmp_path, stored, old, new, message):
+    shutil.copytree(FIXTURES / stored / "lm-study", tmp_path, dirs_exist_ok=True)
     study = tmp_path / "study.yaml"
-    study.write_text(study.read_text().replace("seeds: [0, 1]", "seeds: [0, 1, 2]"))
-    with pytest.raises(InputError, match=r"recipe of cogformers 0\.1\.0"):
+    study.write_text(study.read_text().replace(old, new))
+    with pytest.raises(InputError, match=message):
         run_study(study, tmp_path / "out")

@@ -19,6 +19,8 @@ def training_record(trainer: Any) -> dict[str, Any]:
     """The settings and the latest metrics of a trainer, for a card."""
     args, values = trainer.args, trainer.args.to_dict()
     settings = {name: values[name] for name in _ARGUMENTS}
+    if trainer.optimizer is not None:
+        settings["optimizer"] = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
     settings["batch_size"] = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     settings["steps"] = trainer.state.global_step
     return {"settings": settings, "metrics": latest_evaluation(trainer)}

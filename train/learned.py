@@ -111,20 +111,22 @@ def memory_spans(model: Any, sample: Iterable[Batch]) -> Tensor:
     θ alone does not give this, since a head with larger values can read them through more noise.
     """
     config = model.config
-    variances: list[Tensor] = []  # for each batch and layer in turn
+    squares: list[Tensor] = []  # the values' squared deviations summed over tokens, for each batch and layer in turn
+    tokens = 0
 
     def record(module: Any, inputs: Any, projected: Tensor) -> None:
         values = projected.unflatten(-1, (3, config.n_head, -1))[:, :, 2]
-        variances.append(values[is_token].var(0, correction=0).mean(-1))
+        squares.append(values[is_token].var(0, correction=0).mean(-1) * is_token.sum())
 
     hooks = [block.attn.c_attn.register_forward_hook(record) for block in model.transformer.h]
     with own_random_numbers(0, model.device):
         for ids, targets in sample:
             is_token = targets != IGNORED
+            tokens += int(is_token.sum())
             model.transformer(ids, use_cache=False)
     for hook in hooks:
         hook.remove()
-    variance = torch.stack(variances).view(-1, config.n_layer, config.n_head).mean(0)
+    variance = torch.stack(squares).view(-1, config.n_layer, config.n_head).sum(0) / tokens
     precision_needed = (1 / variance - config.precision_floor).clamp(min=0)
     return (torch.log(config.base_precision / precision_needed) / model.decay_rates()).clamp(0, config.context)
 
@@ -162,7 +164,7 @@ def summary(metrics: Mapping[str, float], frozen: bool = False) -> list[str]:
         if frozen:
             lines.append("θ was frozen.")
         elif metrics["eval_decay_settled"]:
-            lines.append("θ has settled.")
+            lines.append("θ has settled: a change of 10% would gain next to nothing.")
         else:
             lines.append(
                 "θ was still moving, so the run's length shaped it as well as λ. Train longer to let it settle."

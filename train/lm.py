@@ -1,12 +1,13 @@
 """Training WMGPT2 from raw text."""
 
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock
-from transformers import AutoModelForCausalLM, set_seed
+from transformers import AutoModelForCausalLM, SchedulerType, TrainingArguments, set_seed
 
 from ..configuration import WMGPT2Config
 from ..errors import InputError, as_input_error
@@ -17,9 +18,9 @@ from ..modeling_wmgpt2 import WMGPT2ForCausalLM
 from .card import latest_evaluation
 from .corpus import collate_blocks, end_token, open_corpora
 from .learned import failure, measure_learning, summary
-from .run import check_names, on_main_process, planned_steps, run, training_arguments
+from .run import check_names, on_main_process, run, training_arguments
 from .run_folder import RunFolder
-from .settings import ADAMW_RATES, MUON_RATES, PAPER_VOCAB_SIZE, PRESETS, PRETRAINED_LM, LMOptions
+from .settings import ADAMW_RATES, GPT2_VOCAB_SIZE, MUON_RATES, PAPER_VOCAB_SIZE, PRESETS, PRETRAINED_LM, LMOptions
 from .sources import Sources, as_names
 from .tokenization import train_lm_tokenizer
 from .wm_trainer import WMTrainer
@@ -52,8 +53,6 @@ def _preset_defaults(options: LMOptions) -> dict[str, Any]:
     defaults["learning_rate"] = (MUON_RATES if takes_muon else ADAMW_RATES)[name]
     if "n_positions" in options.config:
         defaults["context"] = options.config["n_positions"]
-    if name == "paper" and not options.vocab_size and options.tokenizer in (None, defaults["tokenizer"]):
-        defaults["config"] = defaults["config"] | {"vocab_size": PAPER_VOCAB_SIZE}
     return defaults
 
 
@@ -182,8 +181,10 @@ def _make_trainer(data: LMData, options: LMOptions, cache: Path | None, folder: 
         config.pad_token_id = tokenizer.pad_token_id
 
     device_tokens = 8192 if torch.cuda.is_available() else 2048
-    defaults = _OPTIMISER | _schedule(options, planned_steps(options, len(train)))
+    defaults = _OPTIMISER | ({} if "lr_scheduler_type" in options.arguments else _PAPER_SCHEDULE)
     args = training_arguments(folder, options, len(train), device_tokens // model.config.context, 5, defaults)
+    if options.recipe == "ours" and options.arguments.keys().isdisjoint({"lr_scheduler_type", "lr_scheduler_kwargs"}):
+        _hold_then_cool_down(args, len(train))
     log.info("Training %s parameters on %s blocks.", f"{model.num_parameters():,}", f"{len(train):,}")
     return WMTrainer(
         model,
@@ -197,22 +198,24 @@ def _make_trainer(data: LMData, options: LMOptions, cache: Path | None, folder: 
     )
 
 
-def _schedule(options: LMOptions, steps: int) -> dict[str, Any]:
-    if "lr_scheduler_type" in options.arguments:
-        return {}
-    if options.recipe != "ours" or "lr_scheduler_kwargs" in options.arguments:
-        return _PAPER_SCHEDULE
-    cooldown = {"num_decay_steps": round(_COOLDOWN * steps), "decay_type": "linear"}
-    return {"lr_scheduler_type": "warmup_stable_decay", "lr_scheduler_kwargs": cooldown}
+def _hold_then_cool_down(args: TrainingArguments, blocks: int) -> None:
+    """Set our schedule, which must be told the run's length as the final arguments make it."""
+    steps = args.max_steps
+    if steps <= 0:
+        blocks_a_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        steps = math.ceil(args.num_train_epochs * math.ceil(blocks / blocks_a_step))
+    cooldown = min(round(_COOLDOWN * steps), steps - args.get_warmup_steps(steps))
+    args.lr_scheduler_type = SchedulerType.WARMUP_STABLE_DECAY
+    args.lr_scheduler_kwargs = {"num_decay_steps": max(cooldown, 0), "decay_type": "linear"}
 
 
 def _make_model(options: LMOptions, tokenizer: Any) -> Any:
     fields, source = _config_fields(options), options.from_model
     if source is None:
         tokens = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos")}
-        return WMGPT2ForCausalLM(
-            WMGPT2Config(**{"vocab_size": len(tokenizer), "n_positions": options.context} | tokens | fields)
-        )
+        is_papers_vocabulary = options.preset == "paper" and len(tokenizer) == GPT2_VOCAB_SIZE
+        size = PAPER_VOCAB_SIZE if is_papers_vocabulary else len(tokenizer)
+        return WMGPT2ForCausalLM(WMGPT2Config(**{"vocab_size": size, "n_positions": options.context} | tokens | fields))
     if load_config(source).model_type == "gpt2":
         return WMGPT2ForCausalLM.from_gpt2(source, **fields)
     return load_model(AutoModelForCausalLM, source, **fields)

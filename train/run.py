@@ -77,19 +77,8 @@ def check_names(options: TrainOptions, config_class: Any) -> None:
 def settings_identity(options: TrainOptions) -> dict[str, Any]:
     """The options that decide a run's result."""
     settings = {name: value for name, value in options.chosen().items() if name not in _INCIDENTAL}
-    if settings.get("recipe") == "paper":  # run folders of format 1 have that recipe, and name none
-        del settings["recipe"]
     arguments = {name: value for name, value in options.arguments.items() if not name.startswith(_INCIDENTAL_ARGUMENTS)}
     return settings | {"seed": options.seed, "arguments": arguments}
-
-
-def planned_steps(options: TrainOptions, examples: int) -> int:
-    """The optimiser steps of a run with complete options."""
-    assert options.batch_size is not None
-    if (steps := options.arguments.get("max_steps", options.max_steps or 0)) > 0:
-        return steps
-    epochs = options.arguments.get("num_train_epochs", options.epochs or 1)
-    return math.ceil(epochs * math.ceil(examples / options.batch_size))
 
 
 def training_arguments(
@@ -108,8 +97,8 @@ def training_arguments(
     share = options.batch_size // count
     at_once = max(size for size in range(1, share + 1) if share % size == 0 and size <= max(device_batch, 1))
     at_once = options.arguments.get("per_device_train_batch_size", at_once)
-    steps = planned_steps(options, examples)
-    every = min(math.ceil(steps / rounds), 1000)
+    steps = options.max_steps or math.ceil((options.epochs or 1) * math.ceil(examples / options.batch_size))
+    every = min(math.ceil(options.arguments.get("max_steps", steps) / rounds), 1000)
     accelerated = torch.accelerator.is_available()
     values = {
         "output_dir": str(folder.path),

@@ -28,6 +28,19 @@ def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> l
     return found
 
 
+def _migrated(identity: dict[str, Any]) -> dict[str, Any]:
+    """A stored run's identity, with what format 1 left unsaid about a new language model."""
+    is_new_language_model = "context" in identity and "from_model" not in identity
+    if not is_new_language_model or "recipe" in identity:
+        return identity
+    config = identity["config"]
+    if identity.get("preset") == "paper":
+        config = {"activation_function": "gelu_new"} | config
+        if identity.get("tokenizer") == "openai-community/gpt2":
+            config = {"vocab_size": 50_257} | config
+    return identity | {"recipe": "paper", "config": config}
+
+
 def require_vacant(folder: Path) -> None:
     """Refuse a folder that holds anything but what a killed start may leave."""
     if any(path.name not in (LOCK, ".DS_Store") and path.suffix != ".partial" for path in folder.iterdir()):
@@ -73,7 +86,7 @@ class RunFolder:
     def _adopt(self, identity: dict[str, Any]) -> None:
         if not (self.path / IDENTITY).exists():
             write_json(self.path / IDENTITY, identity)
-        elif changes := differences(read_json(self.path / IDENTITY), identity):
+        elif changes := differences(_migrated(read_json(self.path / IDENTITY)), identity):
             raise InputError(f"{self.path} holds another run: {'; '.join(changes[:5])}. Choose another folder.")
         last = self.last_checkpoint()
         for checkpoint in self._checkpoints():

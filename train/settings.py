@@ -58,7 +58,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "arguments": {"warmup_steps": 500},
     },
 }
-PAPER_VOCAB_SIZE = 50_304  # GPT-2's 50,257 tokens, padded to a multiple of 64
+GPT2_VOCAB_SIZE = 50_257
+PAPER_VOCAB_SIZE = 50_304  # the same, padded to a multiple of 64
 ADAMW_RATES = {"tiny": 3e-3, "small": 1e-3, "paper": 6e-4}
 MUON_RATES = {"tiny": 1.2e-2, "small": 5e-3, "paper": 2e-3}
 PRETRAINED_LM = {"batch_size": 8, "learning_rate": 5e-5, "epochs": 1}

@@ -79,13 +79,17 @@ class WMTrainer(CogformersTrainer):
 
     def _is_new(self) -> bool:
         """Whether the model was neither loaded nor trained, which would have moved its last norm's gains from 1."""
-        return not self.model.name_or_path and bool((self.model.get_decoder().ln_f.weight == 1).all())
+        was_loaded = getattr(self.model, "was_loaded", True)  # code that lacks the field came with a checkpoint
+        return not was_loaded and bool((self.model.get_decoder().ln_f.weight == 1).all())
+
+    def _flattens_weights(self) -> bool:
+        return self.is_deepspeed_enabled or (self.is_fsdp_enabled and not self.accelerator.is_fsdp2)
 
     def _takes_muon(self) -> bool:
         chosen_by_user = self.args.optim != OptimizerNames.ADAMW_TORCH_FUSED or self.optimizer_cls_and_kwargs
         if chosen_by_user or not self.muon or not self._has_our_recipe() or hasattr(self.model, "peft_config"):
             return False
-        if self.is_deepspeed_enabled or (self.is_fsdp_enabled and not self.accelerator.is_fsdp2):
+        if self._flattens_weights():
             log.warning("DeepSpeed and FSDP 1 flatten the matrices that Muon needs, so this run takes AdamW.")
             return False
         return True
@@ -93,6 +97,7 @@ class WMTrainer(CogformersTrainer):
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """Choose Muon where it applies, and give θ a group of its own without weight decay."""
         if self.optimizer is None and self._takes_muon():
+            log.info("The blocks' matrices take Muon, and the other weights AdamW.")
             self.optimizer = MuonAdamW(
                 self.model,
                 decayed=self.get_decay_parameter_names(self.model),
@@ -146,16 +151,21 @@ class WMTrainer(CogformersTrainer):
         group["paced"] = True
         return decay_schedule.FASTEST_RATE
 
-    def _decay_is(self, flag: str) -> bool:
-        return self.optimizer is not None and any(group.get(flag) for group in self.optimizer.param_groups)
+    def _decay_plan(self) -> dict[str, Any]:
+        """θ's group, if `_plan_decay` set it up. It is found by its mark, since FSDP swaps θ during a forward pass."""
+        groups = [] if self.optimizer is None else self.optimizer.param_groups
+        return next((group for group in groups if group.get("clipped_apart")), {})
 
     def _clip_grad_norm(self, model: Any) -> Any:
         """Leave θ out. The penalty's gradient can be a thousand times the weights', which would be scaled away."""
-        if not self._decay_is("clipped_apart") or self.is_fsdp_enabled:
+        if not self._decay_plan() or self._flattens_weights():
             return super()._clip_grad_norm(model)
         decay = self._raw_decay()
         weights = [weight for weight in model.parameters() if weight is not decay]
-        return self.accelerator.clip_grad_norm_(weights, self.args.max_grad_norm)
+        norm = self.accelerator.clip_grad_norm_(weights, self.args.max_grad_norm)
+        if "betas" not in self._decay_plan():  # Adam bounds its own steps, and SGD does not
+            torch.nn.utils.clip_grad_norm_(decay, self.args.max_grad_norm)
+        return norm
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         targets = [{"labels": b["labels"], "shift_labels": _targets(b)} if "labels" in b else b for b in batch_samples]
@@ -173,7 +183,7 @@ class WMTrainer(CogformersTrainer):
 
         cost = outputs["precision_cost"].mean()
         penalty = config.precision_penalty * cost * config.memory_noise
-        if self._decay_is("paced"):
+        if self._decay_plan().get("paced"):
             penalty = decay_schedule.paced(penalty)
         if model.training and (num_items_in_batch is not None or self.compute_loss_func is not None):
             # The cross-entropy is already this batch's share of the step, and Trainer will not divide again.
