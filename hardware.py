@@ -8,9 +8,24 @@ from functools import cache
 
 import torch
 
+from .errors import InputError
+
 
 def default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def named_device(name: str | None) -> torch.device:
+    """The device that a user asked for, or else the default."""
+    if name is None:
+        return default_device()
+    kind = default_device().type
+    present = (
+        ["cpu"] if kind == "cpu" else ["cpu", kind, *(f"{kind}:{i}" for i in range(torch.accelerator.device_count()))]
+    )
+    if name not in present:
+        raise InputError(f"There is no device {name!r} here, only {', '.join(present)}.")
+    return torch.device(name)
 
 
 def fast_at_bf16(device: torch.device | None = None) -> bool:
@@ -39,7 +54,9 @@ def seed_device(seed: int, device: torch.device) -> None:
     """Seed the CPU and one device. `torch.manual_seed` visits every kind of device, which takes a millisecond."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
+        is_one_of_several = torch.accelerator.device_count() > 1  # `manual_seed` seeds the current one
+        with torch.accelerator.device_index(device.index if is_one_of_several else None):
+            torch.get_device_module(device).manual_seed(seed)
 
 
 @contextmanager

@@ -1,5 +1,8 @@
 """What both models are built on. This file travels with every checkpoint."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,8 +12,23 @@ from transformers import PreTrainedModel
 from transformers.utils import logging
 
 
+@contextmanager
+def no_conversion_on_the_hub() -> Iterator[None]:
+    """Otherwise transformers has the Hub open a pull request on any repository that lacks safetensors."""
+    switch = "DISABLE_SAFETENSORS_CONVERSION"
+    before = os.environ.get(switch)
+    os.environ[switch] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(switch, None)
+        else:
+            os.environ[switch] = before
+
+
 class CogformersModel(PreTrainedModel):
-    """A model that loads no pickles and is private when first pushed."""
+    """A model that by default loads no pickles, and is private when first pushed."""
 
     supports_gradient_checkpointing = True
     _supports_sdpa = True
@@ -21,7 +39,8 @@ class CogformersModel(PreTrainedModel):
 
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
-        result = super().from_pretrained(*args, **{**kwargs, "use_safetensors": True})
+        with no_conversion_on_the_hub():
+            result = super().from_pretrained(*args, **{"use_safetensors": True, **kwargs})
         (result[0] if isinstance(result, tuple) else result)._after_loading()
         return result
 
@@ -30,7 +49,8 @@ class CogformersModel(PreTrainedModel):
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
         private = {"private": True} if kwargs.get("push_to_hub") else {}
-        return super().save_pretrained(*args, **private | kwargs)
+        # An old BERT's names, such as LayerNorm.gamma, would come back, and Trainer would resume without those weights.
+        return super().save_pretrained(*args, **private | {"save_original_format": False} | kwargs)
 
     @classmethod
     def _take_loading_options(cls, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +64,7 @@ class CogformersModel(PreTrainedModel):
         verbosity = logging.get_verbosity()
         logging.set_verbosity_error()  # transformers would warn of the new weights
         try:
-            options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, **loading}
+            options = {"dtype": torch.float32, "use_safetensors": None, "ignore_mismatched_sizes": True, **loading}
             model, report = cls.from_pretrained(name, config=config, output_loading_info=True, **options)
         finally:
             logging.set_verbosity(verbosity)

@@ -16,6 +16,7 @@ from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import logging
 
 from .configuration import WMGPT2Config
 from .head_loss import IGNORED, head_loss, next_token_targets
@@ -23,6 +24,8 @@ from .lean_linear import is_lean, lean_linear
 from .local_start import start_attention, start_embeddings
 from .modeling_common import CogformersModel, Dropout, embed, masked_attention, token_positions
 from .noisy_attention import Layout, Memory, attention_weights, noisy_attention, visibility
+
+logger = logging.get_logger("transformers.cogformers")
 
 # θ times the context of a converted GPT-2. Its oldest token then has a precision of 180, which it does not notice.
 CONVERTED_FORGETTING = 4.0
@@ -274,6 +277,11 @@ class WMGPT2Model(WMGPT2PreTrainedModel):
             raise ValueError(
                 f"A sequence of {needed} tokens is past the model's context of {self.config.n_positions}. "
                 "Shorten it, or score long texts with `cogformers surprisal`, which uses overlapping windows."
+            )
+        if keys > self.config.context and self.config.memory_noise and not torch.compiler.is_compiling():
+            logger.warning_once(
+                f"This WMGPT2 was trained on {self.config.context} tokens at a time. Nothing restrains its noise at "
+                "longer distances, so its predictions there may be far worse."
             )
         can_look = x.device.type == "cpu" and not torch.compiler.is_compiling()  # a GPU would stall for the answer
         if layout is not None and can_look and bool((layout.groups == layout.groups[:, :1]).all()):

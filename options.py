@@ -85,3 +85,13 @@ class InputOptions(Options, kw_only=True, frozen=True):
             codecs.lookup(self.encoding or "utf-8")
         except LookupError as error:
             raise InputError(f"There is no encoding {self.encoding!r}.") from error
+
+
+class LoadingOptions(InputOptions, kw_only=True, frozen=True):
+    """Models that are given by name."""
+
+    revision: Annotated[str | None, doc("Branch, tag or commit of a model on the Hub.")] = None
+    device: Annotated[str | None, doc("Such as cpu, cuda:1 or mps. The default is the accelerator, if any.")] = None
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"], doc("Type of the weights. Half precision changes the results.")
+    ] = "float32"

@@ -1,5 +1,6 @@
 """Running a classifier over tokenised examples: its probabilities, and what its layers did."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,10 @@ def is_multi_label(config: Any) -> bool:
     return config.problem_type == "multi_label_classification"
 
 
+def position_limit(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+
+
 def probabilities(logits: Any, multi_label: bool) -> np.ndarray:
     scores = torch.as_tensor(logits).double()
     return (scores.sigmoid() if multi_label else scores.softmax(-1)).numpy()
@@ -25,8 +30,15 @@ def forward_batches(model: Any, examples: Sequence[Example], detailed: bool) -> 
     """For each batch: its indices among the examples, its mask, and the model's output."""
     tokens = 2048 if model.device.type == "cpu" else 32768
     details = {"output_budgets": True, "output_diagnostics": True} if detailed else {}
-    for indices in batches_by_length([len(example["input_ids"]) for example in examples], tokens):
-        batch = collate([examples[index] for index in indices], model.config.max_position_embeddings)
+    # A causal classifier reads the last token that is not its padding token. Without one it can take no padding.
+    padding = model.config.get_text_config().pad_token_id
+    if model.config.model_type == "tca":  # which goes by the mask alone
+        padding = 0
+    lengths = [len(example["input_ids"]) for example in examples]
+    for indices in batches_by_length(lengths, tokens, most=1 if padding is None else None):
+        limit = 0 if padding is None else position_limit(model.config)
+        batch = collate([examples[index] for index in indices], limit)
+        batch["input_ids"].masked_fill_(batch["attention_mask"] == 0, padding or 0)
         inputs = {name: tensor.to(model.device) for name, tensor in batch.items() if name != "labels"}
         with torch.inference_mode():
             yield indices, inputs["attention_mask"], model(**inputs, **details)

@@ -28,7 +28,9 @@ def prediction_vectors(scorer: Scorer, prompts: Sequence[str]) -> np.ndarray:
     with scorer.seeded("prompts"):
         for length, same in groupby(sorted(range(len(rows)), key=lambda i: len(rows[i])), lambda i: len(rows[i])):
             for indices in (
-                torch.tensor(list(same)).repeat_interleave(scorer.samples).split(max(1, scorer.tokens // length))
+                torch.tensor(list(same))
+                .repeat_interleave(scorer.samples)
+                .split(max(1, scorer.tokens // length) if scorer.noise.differs_by_row else 1)
             ):
                 logits = scorer.logits(torch.tensor([rows[index] for index in indices.tolist()]), 1)[:, 0]
                 vectors.index_add_(0, indices, logits.float().log_softmax(-1).cpu(), alpha=1 / scorer.samples)
@@ -55,8 +57,11 @@ def geometry(vectors: Mapping[str, np.ndarray], labels: Sequence[str]) -> tuple[
 
 
 @torch.inference_mode()
-def attention_by_distance(scorer: Scorer, texts: Sequence[str]) -> np.ndarray:
-    """[layers, distances]: the share of attention at each distance, over all heads and tokens of the texts."""
+def attention_by_distance(scorer: Scorer, texts: Sequence[str]) -> np.ndarray | None:
+    """[layers, distances]: the share of attention at each distance, over all heads and tokens of the texts.
+
+    A model without attention weights, such as Mamba or RWKV, gives None.
+    """
     if scorer.model.config.model_type != "wmgpt2":
         scorer.model.set_attn_implementation("eager")  # the others return no weights
     size = min(scorer.window, 512)
@@ -67,6 +72,9 @@ def attention_by_distance(scorer: Scorer, texts: Sequence[str]) -> np.ndarray:
             index = np.arange(len(ids))
             distance = (index[:, None] - index).clip(min=0).ravel()  # later keys have no weight
             output = scorer.model.base_model(torch.tensor([ids], device=scorer.device), output_attentions=True)
-            for layer, weights in enumerate(output.attentions):
+            attentions = getattr(output, "attentions", None) or ()
+            if len(attentions) != len(total) or any(weights is None or weights.ndim != 4 for weights in attentions):
+                return None
+            for layer, weights in enumerate(attentions):
                 total[layer] += np.bincount(distance, weights[0].float().mean(0).cpu().ravel(), total.shape[1])
     return total / total.sum(1, keepdims=True)

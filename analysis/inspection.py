@@ -12,6 +12,7 @@ from ..errors import InputError
 from ..files import require_file
 from ..loading import load_config
 from ..messages import log
+from ..options import LoadingOptions
 from ..table_reader import Table, read_texts
 from .classification import DIAGNOSTICS, classify, is_multi_label
 from .encoding import LABEL_COLUMNS
@@ -20,7 +21,7 @@ from .labels import MISSING_LABELS, label_targets, parse_labels
 from .predictions import Predictor, colour_by_budget, explained_rows
 from .report import Report
 from .settings import InspectOptions, PredictOptions
-from .surprisal_tables import load_scorer
+from .surprisal_tables import load_scorer, with_one_window
 from .word_tables import cells_as_text
 
 SAMPLE = (
@@ -42,9 +43,10 @@ def inspect_models(models: str | Path | Sequence[str | Path], output: str | Path
     texts = list(islice(read_texts(require_file(settings.text), settings), MAX_TEXTS)) if settings.text else [SAMPLE]
     if not texts:
         raise InputError(f"{settings.text} holds no text.")
-    classifiers = [name for name in names if load_config(name, settings.trust_remote_code).model_type == "tca"]
+    configs = {name: load_config(name, settings.trust_remote_code, settings.revision) for name in names}
+    classifiers = [name for name in names if configs[name].model_type == "tca"]
     if language_models := [name for name in names if name not in classifiers]:
-        _language_models(report, language_models, texts, settings)
+        _language_models(report, language_models, texts, with_one_window(language_models, settings))
     if classifiers:
         _classifiers(report, classifiers, texts, settings)
     return report.save(Path(output), [settings.text, settings.prompts, settings.data])
@@ -76,16 +78,17 @@ def _prompts(options: InspectOptions) -> tuple[list[str], list[str]]:
 def _language_models(report: Report, names: list[str], texts: list[str], options: InspectOptions) -> None:
     prompts, labels = _prompts(options)
     words = texts[0].split()[:MAX_COLOURED_WORDS]
-    decay, precision, attention, bits, vectors = {}, {}, {}, {}, {}
+    decay, precision, attention, bits, vectors, methods = {}, {}, {}, {}, {}, []
     for name in names:
-        log.info("Inspecting %s.", name)
         scorer = load_scorer(name, None, options)
+        methods.append(scorer.method())
         (scores,) = scorer.score([words], " ")
         bits[name] = scores.word_bits(len(words), options.boundary_correction)
         if prompts:
             vectors[name] = prediction_vectors(scorer, prompts)
-        attention[name] = attention_by_distance(scorer, texts)
-        if scorer.noisy:
+        if (shares := attention_by_distance(scorer, texts)) is not None:
+            attention[name] = shares
+        if getattr(scorer.model.config, "memory_noise", False):
             config, decay[name] = scorer.model.config, scorer.model.decay_rates().detach().cpu().numpy()
             curves = config.base_precision * np.exp(-decay[name][..., None].astype(float) * np.arange(config.context))
             precision[name] = curves.mean(1) + config.precision_floor
@@ -95,14 +98,8 @@ def _language_models(report: Report, names: list[str], texts: list[str], options
         decay_maps(report, decay)
         report.section("Precision", "τ plus the floor, as the mean over each layer's heads.")
         _layer_curves(report, "precision", precision, "precision")
-    report.section("Attention locality", "The share of attention at each distance, and the mean attended distance.")
-    _layer_curves(report, "attention", attention, "share")
-    reach = {name: shares @ np.arange(shares.shape[1]) for name, shares in attention.items()}
-    report.table("locality", _long(reach, "layer", "mean_distance"), show=False)
-    report.table(
-        None, pd.DataFrame([{"model": n, **{f"layer {i}": x for i, x in enumerate(r)}} for n, r in reach.items()])
-    )
-
+    if attention:
+        _locality(report, attention)
     report.section("Surprisal", "A darker word is more surprising, up to 20 bits. Point at a word for its value.")
     for name, values in bits.items():
         report.coloured(name, words, values / 20, (f"{value:.1f} bits" for value in values))
@@ -110,6 +107,18 @@ def _language_models(report: Report, names: list[str], texts: list[str], options
     report.table("surprisal", table.assign(word=np.array(words, object)[table.word]), show=False)
     if vectors:
         _geometry(report, vectors, labels)
+    report.section("Method", "How each language model was scored.")
+    report.table("method", pd.DataFrame(methods).dropna(axis=1, how="all"))
+
+
+def _locality(report: Report, attention: Mapping[str, np.ndarray]) -> None:
+    report.section("Attention locality", "The share of attention at each distance, and the mean attended distance.")
+    _layer_curves(report, "attention", attention, "share")
+    reach = {name: shares @ np.arange(shares.shape[1]) for name, shares in attention.items()}
+    report.table("locality", _long(reach, "layer", "mean_distance"), show=False)
+    report.table(
+        None, pd.DataFrame([{"model": n, **{f"layer {i}": x for i, x in enumerate(r)}} for n, r in reach.items()])
+    )
 
 
 def decay_maps(report: Report, decay: Mapping[str, np.ndarray]) -> None:
@@ -159,12 +168,13 @@ def _geometry(report: Report, vectors: Mapping[str, np.ndarray], labels: list[st
 def _classifiers(report: Report, names: list[str], texts: list[str], options: InspectOptions) -> None:
     from .metrics import classification_metrics, reliability
 
-    shared = {name: value for name, value in options.to_dict().items() if name in PredictOptions.__struct_fields__}
+    fields = (PredictOptions if options.data else LoadingOptions).__struct_fields__
+    shared = {name: value for name, value in options.to_dict().items() if name in fields}
     layers, metrics, bins, explanations = [], [], {}, {}
     for name in names:
         log.info("Inspecting %s.", name)
         source: Any = options.data or pd.DataFrame({"text": texts, "text_pair": texts})
-        predictor = Predictor(name, source, None, PredictOptions.parse(shared if options.data else {}))
+        predictor = Predictor(name, source, None, PredictOptions.parse(shared))
         frame, config = predictor.table.frame(), predictor.model.config
         explanations[name] = predictor.explain(3)
         scores, means = classify(predictor.model, predictor.encode(frame), diagnose=True)

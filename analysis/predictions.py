@@ -14,7 +14,7 @@ from ..loading import model_and_tokenizer
 from ..messages import log, progress
 from ..table_reader import Texts, text_table
 from ..table_writer import with_columns
-from .classification import classify, forward_batches, is_multi_label, probabilities
+from .classification import classify, forward_batches, is_multi_label, position_limit, probabilities
 from .encoding import TEXT_COLUMNS, Example, encode, text_columns
 from .inference import inference_twin
 from .report import Report
@@ -30,12 +30,10 @@ class Predictor:
         needs = [options.text_column] if options.text_column else TEXT_COLUMNS
         self.table = text_table(texts, needs, options, keep_blank_lines=True)  # so that the output lines up
         self.columns = text_columns(self.table, options.text_column, options.pair_column)
-        model, self.tokenizer = model_and_tokenizer(
-            AutoModelForSequenceClassification, model, tokenizer, options.trust_remote_code
-        )
+        model, self.tokenizer = model_and_tokenizer(AutoModelForSequenceClassification, model, tokenizer, options)
         self.model, self.options, config = inference_twin(model), options, model.config
         self.names = np.array([config.id2label[index] for index in range(config.num_labels)], object)
-        self.max_length = min(self.tokenizer.model_max_length, config.max_position_embeddings)
+        self.max_length = min(self.tokenizer.model_max_length, position_limit(config))
         pairs = getattr(config, "text_pairs", None)
         if pairs and len(self.columns) == 1:
             raise InputError("This model was trained on pairs of texts. Name the second column with --pair-column.")
@@ -45,7 +43,12 @@ class Predictor:
             raise InputError("This model has one output, so it is a regression and has no labels to predict.")
 
     def encode(self, frame: pd.DataFrame) -> list[Example]:
-        return encode(self.tokenizer, frame[self.columns], self.max_length)
+        examples = encode(self.tokenizer, frame[self.columns], self.max_length)
+        # Given token types, GPT-2 would add a word's embedding for each.
+        if self.model.config.model_type != "tca" and "token_type_ids" not in self.tokenizer.model_input_names:
+            for example in examples:
+                del example["token_type_ids"]
+        return examples
 
     def decide(self, scores: np.ndarray) -> dict[str, Any]:
         """The label and its probability. For multi-label, all labels above 0.5 and the least sure decision's."""

@@ -12,7 +12,7 @@ import regex
 from ..cells import numbers
 from ..errors import InputError
 from ..messages import log
-from ..table_reader import Source, Table
+from ..table_reader import Source, Table, column_key
 from . import paper_exclusions
 from .settings import ReadingTimeOptions
 from .word_tables import WordColumns, cells_as_text, describe, rebuild
@@ -63,8 +63,19 @@ class ReadingData:
         log.info("Read %d texts with %s words, as %s.", len(self.texts), f"{len(self.words):,}", readers)
         self.surprisals: list[str] = []
         for name in options.surprisal_column:
-            in_nats = options.unit == "nats" if options.unit else "nats" in name.lower()
-            self.add_surprisal(name, self._word_values(name) / (math.log(2) if in_nats else 1))
+            self.add_surprisal(name, self._word_values(name) / (math.log(2) if self._unit(name) == "nats" else 1))
+
+    def _unit(self, name: str) -> str:
+        """Of a column of ready surprisals. Our own tables state theirs."""
+        stated: set[str] = set()
+        for table, frame, _ in self._sources:
+            column = table.find(None, ["surprisal_unit"], "a table with one such column")
+            if column is not None and column_key(name) in ("surprisal", "surprisal_uncorrected"):
+                stated |= set(cells_as_text(frame[column])) & {"bits", "nats"}
+        units = stated | ({self.options.unit} if self.options.unit else set())
+        if len(units) > 1:
+            raise InputError(f"Column 'surprisal_unit' and --unit give {name!r} both in bits and in nats.")
+        return units.pop() if units else "nats" if "nats" in name.lower() else "bits"
 
     def _use_stimuli(self, path: str, table: Table, columns: WordColumns) -> None:
         if columns.position is None:
@@ -127,8 +138,6 @@ class ReadingData:
         return frame
 
     def add_surprisal(self, name: str, bits: np.ndarray) -> None:
-        if name in self.surprisals:
-            raise InputError(f"{name} is given twice.")
         self.surprisals.append(name)
         self.words[f"surprisal_{name}"] = bits[self.words.index]
 

@@ -25,7 +25,8 @@ _COMPARISON_COLUMNS = ["time_column", "model", "against", "difference", "low", "
 class ReadingFit:
     """
     Attributes:
-        results: for each model and time column, ΔLL per word with its interval, and the slopes in ms per bit.
+        results: for each model and time column, ΔLL per word with its interval, the slopes in ms per bit, and
+            how the model was scored.
         comparisons: the paired test of ΔLL between each two models.
         exclusions: how many rows each exclusion removed.
         predictors: the input's rows with every predictor at every lag.
@@ -50,10 +51,11 @@ def reading_times(
     named = list(models.items()) if isinstance(models, Mapping) else [(str(model), model) for model in models]
     if not named and not settings.surprisal_column:
         raise InputError("Name a model, or a column of ready surprisals with --surprisal-column.")
+    names = [*settings.surprisal_column, *(name for name, _ in named)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"{twice[0]} is given twice.")
     reading = ReadingData(data, settings)
-    for name, model in named:
-        log.info("Scoring with %s.", name)
-        reading.add_surprisal(name, _word_bits(model, reading.texts, settings))
+    methods = _add_surprisals(reading, dict(named)) if named else {}
 
     baseline = reading.baseline()
     surprisals = {name: reading.lagged(f"surprisal_{name}") for name in reading.surprisals}
@@ -66,7 +68,9 @@ def reading_times(
             log.info("Excluded from %s, %s: %s rows.", column, reason, f"{exclusions[-1]['rows']:,}")
             kept &= ~dropped
         fits, tests = _fit(reading, times[kept], kept, baseline, surprisals)
-        results += [{"model": fit.pop("model"), "time_column": column, **fit} for fit in fits]
+        for fit in fits:
+            name = fit.pop("model")
+            results.append({"model": name, "time_column": column, **fit, **methods.get(name, {})})
         comparisons += [[column, *test] for test in tests]
         included[f"included_{column}"] = kept
     table = with_columns(reading.frame.assign(**reading.times), {**predictors, **included})
@@ -75,11 +79,19 @@ def reading_times(
     )
 
 
-def _word_bits(model: Any, texts: list[list[str]], options: ReadingTimeOptions) -> np.ndarray:
-    from .surprisal_tables import load_scorer  # ready surprisals need no torch
+def _add_surprisals(reading: ReadingData, models: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Score the texts with each model, and return how that was done."""
+    from .surprisal_tables import load_scorer, with_one_window  # ready surprisals need no torch
 
-    scores = zip(load_scorer(model, None, options).score(texts, options.word_separator), texts, strict=True)
-    return np.concatenate([text.word_bits(len(words), options.boundary_correction) for text, words in scores])
+    options, methods = with_one_window(models.values(), reading.options), {}
+    for name, model in models.items():
+        scorer = load_scorer(model, None, options)
+        scores = zip(scorer.score(reading.texts, options.word_separator), reading.texts, strict=True)
+        bits = [text.word_bits(len(words), options.boundary_correction) for text, words in scores]
+        reading.add_surprisal(name, np.concatenate(bits))
+        methods[name] = {field: value for field, value in scorer.method().items() if field != "model"}
+        del scorer, scores  # or two models would be in memory at once
+    return methods
 
 
 def _fit(

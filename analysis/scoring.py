@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,15 +17,14 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from ..errors import InputError
 from ..files import digest
 from ..hardware import fast_at_bf16, own_random_numbers
-from ..loading import check_vocabulary
-from ..messages import progress
+from ..messages import log, progress
 from .alignment import Aligned, align, word_initial_tokens
 from .encoding import batches_by_length
-from .inference import inference_twin
-from .settings import PAPER_WINDOW, ScoringOptions
+from .inference import has_fast_twin, inference_twin
+from .model_traits import Noise, end_tokens, find_noise, start_token, window_size
+from .settings import ScoringOptions
 
 GROUPS = 100  # Samples are pooled in this many groups, so that memory does not grow with their number.
-LONGEST_DEFAULT_WINDOW = 2048
 PROBE = "The old man who had lived beside the river for years was never seen in the town again."
 
 
@@ -95,35 +93,55 @@ class Scorer:
         if reads_ahead or not model.can_generate():
             raise InputError(f"Surprisal needs a causal language model, and this is a {type(model).__name__}.")
         self.tokenizer, self.options, self.with_entropy = tokenizer, options, entropy
-        self.noisy = bool(getattr(config, "memory_noise", False))
-        self.samples = options.samples if self.noisy else 1
-        limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
         self.as_paper = options.convention == "paper"
-        context = getattr(config, "training_context", None) or min(limit, LONGEST_DEFAULT_WINDOW)
-        self.window = options.window or (min(context, PAPER_WINDOW) if self.as_paper else context)
+        self.window = window_size(config, options)
         self.stride = options.stride or max(1, self.window // 2)
-        if not self.stride <= self.window <= limit:
-            raise InputError(
-                f"The stride ({self.stride}) must fit the window ({self.window}), and that the model ({limit})."
-            )
-        starts = (tokenizer.bos_token_id, tokenizer.cls_token_id, tokenizer.eos_token_id)
-        self.start = [token for token in starts if token is not None][: options.start_token]
-        if options.start_token and not self.start:
-            raise InputError("The tokenizer has no start token. Pass --no-start-token.")
+        if self.stride > self.window:
+            raise InputError(f"The stride ({self.stride}) must fit the window ({self.window}).")
+        vocab_size = model.get_output_embeddings().weight.shape[0]
+        if tokenizer.vocab_size > vocab_size:  # Added tokens may lie past the embeddings, as long as no text has one.
+            raise InputError(f"The tokenizer has {len(tokenizer):,} tokens, and the model only {vocab_size:,}.")
+        start = start_token(config, tokenizer, options, vocab_size)
+        self.start = [] if start is None else [start]
 
-        if model.dtype in (torch.bfloat16, torch.float16):  # whose rounding is a tenth of a nat for GPT-2
-            model = copy.deepcopy(model).float()
+        if model.dtype in (torch.bfloat16, torch.float16) and options.dtype == "float32":
+            model = copy.deepcopy(model).float()  # Half precision rounds GPT-2's surprisal by a tenth of a nat.
         self.device, self.tokens = model.device, 2048 if model.device.type == "cpu" else 8192
-        self.is_initial = np.zeros(model.get_output_embeddings().weight.shape[0], bool)
-        check_vocabulary(model, tokenizer)
-        self.is_initial[word_initial_tokens(tokenizer)] = True
-        boundary = self.is_initial.copy()
-        boundary[[token for token in (tokenizer.eos_token_id, tokenizer.sep_token_id) if token is not None][:1]] = True
-        self.kinds = torch.tensor(np.stack([boundary, ~self.is_initial]), dtype=model.dtype, device=self.device)
+        tokens = np.arange(vocab_size)
+        self.is_initial = np.isin(tokens, word_initial_tokens(tokenizer))
+        boundary = self.is_initial | np.isin(tokens, end_tokens(tokenizer))
+        exact = torch.promote_types(model.dtype, torch.float32)
+        self.kinds = torch.tensor(np.stack([boundary, ~self.is_initial]), dtype=exact, device=self.device)
         self.keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self.model = inference_twin(model)
-        if self.noisy and options.precision == "auto" and model.dtype == torch.float32 and fast_at_bf16(self.device):
+
+        is_known = has_fast_twin(model)
+        self.noise = Noise(present=bool(getattr(config, "memory_noise", False)), differs_by_row=True)
+        if not is_known and not self.noise.present:
+            (probe,) = self._align([PROBE.split()], None)
+            self.noise = find_noise(self.model, torch.from_numpy(probe.ids[: self.window]))
+        self.noisy = self.noise.present
+        self.samples = options.samples if self.noisy else 1
+        self.dtype = model.dtype
+        may_round = is_known and self.noisy and options.precision == "auto" and model.dtype == torch.float32
+        if may_round and fast_at_bf16(self.device):
             self._try_bf16(inference_twin(model, torch.bfloat16))
+
+    def method(self) -> dict[str, Any]:
+        """What a methods section needs to know of these scores."""
+        return {
+            "model": self.model.name_or_path or type(self.model).__name__,
+            "revision": self.options.revision,
+            "window": self.window,
+            "stride": self.stride,
+            "context_words": self.options.context_words,
+            "start_token": self.tokenizer.convert_ids_to_tokens(self.start[0]) if self.start else None,
+            "samples": self.samples,
+            "seed": self.options.seed if self.noisy else None,
+            "boundary_correction": self.options.boundary_correction,
+            "convention": self.options.convention,
+            "dtype": str(self.dtype).removeprefix("torch."),
+        }
 
     def _try_bf16(self, rounded: Any) -> None:
         """Switch to bf16 if, on a short sentence with the same noise, it rounds by under a quarter of the error."""
@@ -136,18 +154,32 @@ class Scorer:
         variance = (
             np.nanmean(scores[0].standard_error(shares, True) ** 2) * self.samples / samples if samples > 1 else 0
         )
-        self.model, self.samples = rounded if rounding < variance / 16 else exact, samples
+        self.model, self.samples = exact, samples
+        if rounding < variance / 16:
+            self.model, self.dtype = rounded, torch.bfloat16
+
+    def _align(self, texts: Sequence[Sequence[str]], separator: str | None) -> list[Aligned]:
+        aligned = align(self.tokenizer, texts, separator, leading_space=self.as_paper)
+        highest = max((text.ids.max(initial=0) for text in aligned), default=0)
+        if highest >= len(self.is_initial):
+            token = self.tokenizer.convert_ids_to_tokens(int(highest))
+            raise InputError(f"The text holds {token!r}, a token that the tokenizer has and the model lacks.")
+        return aligned
 
     def score(self, texts: Sequence[Sequence[str]], separator: str | None = None) -> Iterator[TextScores]:
         """Score texts, each a list of words."""
-        aligned = align(self.tokenizer, texts, separator, leading_space=self.as_paper)
+        aligned, unknown = self._align(texts, separator), self.tokenizer.unk_token_id
+        if count := sum(len(set(text.first[text.ids == unknown])) for text in aligned):
+            log.warning("Words that the tokenizer does not know, and that have no surprisal: %s.", f"{count:,}")
         with progress(total=sum(len(text.ids) for text in aligned), unit="token") as bar:
             # A noisy model's batches are samples of one window, so that even its rounding is the text's own.
             for group in ([text] for text in aligned) if self.noisy else [aligned]:
                 plans = [self._plan(text) for text in group]
                 for done in (self._sample if self.noisy else self._read)([w for _, found in plans for w in found]):
                     bar.update(len(done.targets))
-                yield from (scores for scores, _ in plans)
+                for scores, _ in plans:
+                    scores.masses[:, scores.at[scores.aligned.ids == unknown], 0] = np.nan
+                    yield scores
 
     def _plan(self, text: Aligned) -> tuple[TextScores, list[Window]]:
         """Room for a text's scores, and the windows that fill it."""
@@ -187,7 +219,7 @@ class Scorer:
     def logits(self, ids: Tensor, keep: int) -> Tensor:
         """The logits at the last `keep` positions."""
         options = {"logits_to_keep": keep} if self.keeps_logits else {}
-        return self.model(input_ids=ids.to(self.device), use_cache=False, **options).logits[:, -keep:]
+        return self.model(input_ids=ids.contiguous().to(self.device), use_cache=False, **options).logits[:, -keep:]
 
     @contextmanager
     def seeded(self, *key: object) -> Iterator[None]:
@@ -206,7 +238,8 @@ class Scorer:
 
     def _sample(self, windows: list[Window]) -> Iterator[Window]:
         for window in windows:
-            ids, size = torch.from_numpy(window.ids), max(1, self.tokens // len(window.ids))
+            ids = torch.from_numpy(window.ids)
+            size = max(1, self.tokens // len(ids)) if self.noise.differs_by_row else 1
             sizes = [min(size, self.samples - done) for done in range(0, self.samples, size)]
             with self.seeded(window.ids.tolist()):
                 self._record(

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from msgspec import Meta
 
 from ..errors import InputError
-from ..options import Count, InputOptions, NotNegative, Seed, Whole, doc, field_name
+from ..options import Count, LoadingOptions, NotNegative, Seed, Whole, doc, field_name
 
 MAX_SAMPLES = 100_000
 PAPER_CONVENTION = {"start_token": False, "boundary_correction": False, "stride": 1, "word_separator": " "}
@@ -14,7 +14,7 @@ PAPER_WINDOW = 511
 METRICS = {"accuracy": True, "macro_f1": True, "log_loss": False, "calibration_error": False, "brier": False}
 
 
-class ScoringOptions(InputOptions, kw_only=True, frozen=True):
+class ScoringOptions(LoadingOptions, kw_only=True, frozen=True):
     """How a language model scores texts."""
 
     convention: Annotated[
@@ -22,15 +22,22 @@ class ScoringOptions(InputOptions, kw_only=True, frozen=True):
     ] = "ours"
     samples: Annotated[int, Meta(ge=1, le=MAX_SAMPLES), doc("Noise samples to average over, for a noisy model.")] = 100
     seed: Annotated[Seed, doc("Seed of the noise, and of any folds.")] = 0
-    window: Annotated[Count | None, doc("Tokens seen at once. The default is the model's training context.")] = None
+    window: Annotated[Count | None, doc("Tokens seen at once. The default is the shortest training context.")] = None
+    past_training_context: Annotated[bool, doc("Allow a noisy model a window longer than it was trained on.")] = False
     stride: Annotated[Count | None, doc("Tokens that a window moves by. The default is half of it.")] = None
     context_words: Annotated[Whole | None, doc("Let each word see only this many words before it.")] = None
     start_token: Annotated[bool, doc("Put a start token first, so that the first word is scored.")] = True
+    start_with: Annotated[str | None, doc("That token. The default is what the model's documents start with.")] = None
     boundary_correction: Annotated[bool, doc("Charge the space after a word to that word.")] = True
     batch_size: Annotated[Count | None, doc("Most windows in a batch, for a model without noise.")] = None
     precision: Annotated[
         Literal["auto", "fp32"], doc("auto takes bf16 for a model whose noise hides the rounding.")
     ] = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.start_with is not None and not self.start_token:
+            raise InputError("--start-with needs a start token. Pass --start-token too, or leave it out.")
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:
@@ -97,7 +104,7 @@ class ReadingTimeOptions(WordTableOptions, kw_only=True, frozen=True):
             raise InputError("--first-fixation-column and --maze-correct-column need --convention paper.")
 
 
-class PredictOptions(InputOptions, kw_only=True, frozen=True):
+class PredictOptions(LoadingOptions, kw_only=True, frozen=True):
     text_column: Annotated[str | None, doc("Column of the texts.")] = None
     pair_column: Annotated[str | None, doc("Column of the second text of a pair.")] = None
     all_scores: Annotated[bool, doc("Add a column with the probability of each label.")] = False

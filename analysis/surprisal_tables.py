@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -11,15 +13,18 @@ from transformers import AutoModelForCausalLM
 
 from ..cells import as_text
 from ..errors import InputError
-from ..loading import model_and_tokenizer
+from ..loading import hub_commit, load_config, model_and_tokenizer
+from ..messages import log
 from ..table_reader import Table, Texts, text_table
 from ..table_writer import with_columns
+from .model_traits import window_size
 from .scoring import Scorer, TextScores
 from .settings import ScoringOptions, SurprisalOptions
 from .word_tables import CHUNK, WordColumns, cells_as_text, rebuild, whole_text_chunks
 
 TEXT_COLUMNS = ("text", "sentence")
 Columns = dict[str, np.ndarray]
+Settings = TypeVar("Settings", bound=ScoringOptions)
 
 
 def surprisal(model: Any, texts: Texts, tokenizer: Any = None, **options: Any) -> pd.DataFrame:
@@ -54,14 +59,33 @@ def surprisal_chunks(model: Any, texts: Texts, tokenizer: Any = None, **options:
             cuts = np.flatnonzero(frame["position"] == 1)[1:]
             words, rows = [part.tolist() for part in np.split(frame["word"].to_numpy(), cuts)], np.arange(len(frame))
         scorer = scorer or load_scorer(model, tokenizer, settings, settings.entropy)
-        yield _Chunk(frame, words, rows, settings).table(scorer, columns, region, by_word)
+        corrected = settings.boundary_correction and settings.level == "word"
+        method = scorer.method() | {"boundary_correction": corrected, "unit": settings.unit}
+        scored = _Chunk(frame, words, rows, settings).table(scorer, columns, region, by_word)
+        yield with_columns(scored, {f"surprisal_{name}": value for name, value in method.items() if value is not None})
     if scorer is None:
         raise InputError(f"{table.name} holds no text.")
 
 
 def load_scorer(model: Any, tokenizer: Any, options: ScoringOptions, entropy: bool = False) -> Scorer:
-    loaded = model_and_tokenizer(AutoModelForCausalLM, model, tokenizer, options.trust_remote_code)
-    return Scorer(*loaded, options, entropy)
+    loaded = model_and_tokenizer(AutoModelForCausalLM, model, tokenizer, options)
+    if isinstance(model, str | Path):
+        options = msgspec.structs.replace(options, revision=hub_commit(model, options.revision))
+    scorer = Scorer(*loaded, options, entropy)
+    method = ", ".join(f"{name} {value}" for name, value in scorer.method().items() if value is not None)
+    log.info("Scoring on %s: %s.", scorer.device, method)
+    return scorer
+
+
+def with_one_window(models: Iterable[Any], options: Settings) -> Settings:
+    """Options under which all the models read the same window, since a window changes surprisal by itself."""
+    configs = (
+        load_config(model, options.trust_remote_code, options.revision)
+        if isinstance(model, str | Path)
+        else model.config
+        for model in models
+    )
+    return msgspec.structs.replace(options, window=min(window_size(config, options) for config in configs))
 
 
 def _split_into_words(table: Table, column: str) -> Iterator[pd.DataFrame]:

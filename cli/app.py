@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..options import Options, suggestion
 from ..train.settings import ClassifierOptions, LMOptions, StudyOptions
 from . import commands
-from .arguments import add_options, given_options
+from .arguments import ShowVersion, StoreOnce, add_options, given_options
 
 _TABLE = "File to write instead of standard output: .tsv, .csv, .jsonl, .parquet or .xlsx."
 _RUN = "Folder for the model. The same command resumes there."
@@ -23,10 +23,12 @@ _MODEL = "A folder, or a name on the Hub."
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("cogformers", description="Transformers with human-like resource limits.")
+    parser.add_argument("--version", action=ShowVersion, nargs=0, help="Show the version.")
     top = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(parent: Any, name: str, run: Callable[..., None], options: type[Options] = Options) -> Any:
         made = parent.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
+        made.register("action", None, StoreOnce)
         made.set_defaults(run=run, options=options, parser=made)
         made_commands.append(made)
         return made.add_argument
@@ -60,6 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
     add = command(top, "surprisal", commands.surprisal, SurprisalOptions)
     add("model", metavar="MODEL", help=_MODEL)
     add("path", metavar="PATH", help="Plain text with a text a line, or a table with a text or a word a row.")
+    add("--tokenizer", metavar="NAME", help="Tokenizer to use, if the model comes without one.")
     add("--output", metavar="FILE", help=_TABLE)
 
     add = command(top, "reading-times", commands.reading_times, ReadingTimeOptions)

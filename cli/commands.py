@@ -93,8 +93,8 @@ def predict(args: Namespace, options: Keywords) -> None:
 def surprisal(args: Namespace, options: Keywords) -> None:
     """Give each word's surprisal under a causal language model."""
     check_output(args.output, [require_file(args.path)])
-    _check_models(args.model)
-    _write(analysis.surprisal_chunks(args.model, args.path, **options), args.output)
+    _check_models(args.model, args.tokenizer)
+    _write(analysis.surprisal_chunks(args.model, args.path, args.tokenizer, **options), args.output)
 
 
 def reading_times(args: Namespace, options: Keywords) -> None:
