@@ -6,6 +6,7 @@ import json
 import os
 import re
 import sys
+import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from typing import IO, Any
 from .errors import InputError
 
 MAX_LINE = 10_000_000  # characters
+_MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".py", ".model", ".jinja")
+_MODEL_TEXTS = ("README.md", "vocab.txt", "merges.txt")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_NAME = re.compile(r"\.(txt|md|csv|tsv|jsonl?|ndjson|parquet|xlsx?|gz|ya?ml)$", re.IGNORECASE)
 
@@ -74,13 +77,31 @@ def require_text(text: str, path: Path) -> str:
 
 
 def check_output(output: str | Path | None, inputs: Iterable[str | Path | None]) -> None:
-    """Refuse an output file that is a folder or one of the inputs."""
-    if output is None or not Path(output).exists():
+    """Refuse an output file that is a folder or one of the inputs, or that cannot be written."""
+    if output is None:
         return
     if Path(output).is_dir():
         raise InputError(f"{output} is a folder. Name a file to write.")
-    if any(path and Path(path).exists() and Path(path).samefile(output) for path in inputs):
+    if Path(output).exists() and any(path and Path(path).exists() and Path(path).samefile(output) for path in inputs):
         raise InputError(f"{output} is an input of this command. Write to another file.")
+    if Path(output).exists() and not Path(output).is_file():  # a pipe or a device
+        return
+    folder = next(parent for parent in Path(output).resolve().parents if parent.exists())
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot write {output}: {error.strerror}.") from error
+
+
+def model_files(*names: str | Path | None) -> list[Path]:
+    """The files that belong to those of the models that are folders."""
+    folders = (Path(name) for name in names if name and Path(name).is_dir())
+    return [
+        file
+        for folder in folders
+        for file in folder.iterdir()
+        if file.suffix in _MODEL_SUFFIXES or file.name in _MODEL_TEXTS
+    ]
 
 
 @contextmanager

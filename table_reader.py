@@ -44,6 +44,7 @@ class Table:
         self.needs, self.options = list(needs), options
         self.columns: list[str]
         self._rows: Callable[[], Iterable[Row]]
+        self._dtypes = list(source.dtypes) if isinstance(source, pd.DataFrame) else None
         if isinstance(source, pd.DataFrame):
             self.name = "the table"
             self.columns, self._rows = list(source.columns), partial(source.itertuples, index=False, name=None)
@@ -87,6 +88,10 @@ class Table:
 
     def frame(self, rows: Iterable[Row] | None = None) -> pd.DataFrame:
         return pd.DataFrame(list(self.rows() if rows is None else rows), columns=self.columns, dtype=object)
+
+    def typed(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Rows of this table with the dtypes that they had, if they came as a DataFrame."""
+        return frame if self._dtypes is None else frame.astype(dict(zip(self.columns, self._dtypes, strict=True)))
 
     def _lacks(self, names: Sequence[str], present: Sequence[Any]) -> InputError:
         shown = ", ".join(repr(as_text(name)[:40]) for name in present[:20]) or "nothing"

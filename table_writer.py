@@ -17,6 +17,7 @@ from .files import atomic, suffix, text_output
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?")
 _SHEET_ROWS, _SHEET_CELL = 1_048_576, 32_767
+_SHEET_DIGITS = 15  # A spreadsheet rounds a longer number.
 
 
 def with_columns(table: pd.DataFrame, new: dict[str, Any]) -> pd.DataFrame:
@@ -45,13 +46,21 @@ def write_table(chunks: pd.DataFrame | Iterable[pd.DataFrame], output: str | Pat
                 records = (dict(zip(frame.columns, row, strict=True)) for row in _values(frame))
                 file.writelines(json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
             else:
-                rows = [list(frame.columns)] * (not index) + _values(frame)
+                rows = [list(frame.columns)] * (not index) + _values(_with_logicals_as_text(frame))
                 if kind == ".csv":
                     csv.writer(file).writerows(map(_defuse, row) for row in rows)
                 else:
                     # csv quotes a carriage return only if its own lines end with one.
                     lines = SimpleNamespace(write=lambda line: file.write(f"{line[:-2]}\n"))
                     csv.writer(lines, delimiter="\t").writerows(rows)
+
+
+def _with_logicals_as_text(frame: pd.DataFrame) -> pd.DataFrame:
+    """TRUE and FALSE, which R, pandas and spreadsheets all read as logical."""
+    frame = frame.copy()
+    for name in frame.select_dtypes(["bool", "boolean"]):
+        frame[name] = frame[name].map({True: "TRUE", False: "FALSE"})
+    return frame
 
 
 def _defuse(cell: Any) -> Any:
@@ -88,7 +97,8 @@ def _write_workbook(frames: Iterator[pd.DataFrame], path: Path) -> None:
     sheet = book.create_sheet()
 
     def cell(value: Any) -> Any:
-        if not isinstance(value, str | list | dict) and getattr(value, "tzinfo", None) is None:
+        is_too_long = isinstance(value, int) and abs(value) >= 10**_SHEET_DIGITS
+        if not is_too_long and not isinstance(value, str | list | dict) and getattr(value, "tzinfo", None) is None:
             return value
         if len(str(value)) > _SHEET_CELL or ILLEGAL_CHARACTERS_RE.search(str(value)):
             raise InputError(f"The cell {str(value)[:40]!r} is too long for xlsx or has control characters. Write TSV.")

@@ -69,7 +69,8 @@ def collate(examples: Sequence[Mapping[str, Any]], limit: int) -> dict[str, Tens
         batch[name] = torch.from_numpy(padded)
     for name in ("label", "labels"):
         if name in examples[0]:
-            batch["labels"] = torch.from_numpy(np.array([np.asarray(example[name]) for example in examples]))
+            labels = torch.from_numpy(np.array([np.asarray(example[name]) for example in examples]))
+            batch["labels"] = labels.float() if labels.is_floating_point() else labels  # MPS has no float64
     return batch
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError
-from ..files import require_file
+from ..files import check_output, require_file
 from ..loading import load_config
 from ..messages import log
 from ..options import LoadingOptions
@@ -30,6 +30,11 @@ SAMPLE = (
     "heard the door. The horse raced past the barn fell."
 )
 PROMPT_COLUMNS = ("prompt", "text", "np_text", "sentence")
+TITLE = "Model inspection"
+FILES = (  # beside the page, as .tsv or .png
+    *("decay", "precision", "attention", "locality", "surprisal", "geometry", "pca", "method"),
+    *("layers", "metrics", "reliability"),
+)
 MAX_TEXTS, MAX_COLOURED_WORDS = 1000, 300
 
 
@@ -38,7 +43,8 @@ def inspect_models(models: str | Path | Sequence[str | Path], output: str | Path
 
     The keywords are the fields of `InspectOptions`.
     """
-    settings, report = InspectOptions.parse(options), Report("Model inspection")
+    settings, report = InspectOptions.parse(options), Report(TITLE)
+    _check_folder(Path(output))
     names = list(dict.fromkeys(map(str, [models] if isinstance(models, str | Path) else models)))
     texts = list(islice(read_texts(require_file(settings.text), settings), MAX_TEXTS)) if settings.text else [SAMPLE]
     if not texts:
@@ -50,6 +56,17 @@ def inspect_models(models: str | Path | Sequence[str | Path], output: str | Path
     if classifiers:
         _classifiers(report, classifiers, texts, settings)
     return report.save(Path(output), [settings.text, settings.prompts, settings.data])
+
+
+def _check_folder(folder: Path) -> None:
+    """A report may replace an earlier report, and nothing else."""
+    page = folder / "report.html"
+    check_output(page, [])
+    if page.exists() and f"<title>{TITLE}</title>".encode() in page.read_bytes():
+        return
+    for path in (page, *(folder / f"{name}{suffix}" for name in FILES for suffix in (".tsv", ".png"))):
+        if path.exists():
+            raise InputError(f"The report would replace {path}. Choose another folder.")
 
 
 def _long(arrays: Mapping[str, np.ndarray], *names: str) -> pd.DataFrame:

@@ -64,9 +64,10 @@ class Predictor:
                 examples = self.encode(frame)
                 scores, _ = classify(self.model, examples)
                 each = {f"score_{name}": column for name, column in zip(self.names, scores.T, strict=True)}
+                decided = self.decide(scores) | (each if self.options.all_scores else {})
                 cut += sum(example["cut"] for example in examples)
                 bar.update(len(frame))
-                yield with_columns(frame, self.decide(scores) | (each if self.options.all_scores else {}))
+                yield with_columns(self.table.typed(frame), decided)
         if cut:
             log.warning("Texts cut to %d tokens: %s.", self.max_length, f"{cut:,}")
 

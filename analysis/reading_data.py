@@ -36,7 +36,7 @@ class ReadingData:
         table = Table(source, options.time_column or [options.word_column or "word", *TIME_COLUMNS], options)
         columns = WordColumns.of(table, options, needs_word=options.stimuli is None)
         names = [table.require(name, TIME_COLUMNS, "--time-column") for name in options.time_column or [None]]  # type: ignore[list-item]
-        self.frame = _rows_of(table)
+        self.table, self.frame = table, _rows_of(table)
         self.times = {name: numbers(self.frame[name], options.decimal).to_numpy() for name in names}
         self.participants = np.zeros(len(self.frame), int)
         if columns.participant is not None:

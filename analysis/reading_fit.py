@@ -73,7 +73,7 @@ def reading_times(
             results.append({"model": name, "time_column": column, **fit, **methods.get(name, {})})
         comparisons += [[column, *test] for test in tests]
         included[f"included_{column}"] = kept
-    table = with_columns(reading.frame.assign(**reading.times), {**predictors, **included})
+    table = with_columns(reading.table.typed(reading.frame).assign(**reading.times), {**predictors, **included})
     return ReadingFit(
         pd.DataFrame(results), pd.DataFrame(comparisons, columns=_COMPARISON_COLUMNS), pd.DataFrame(exclusions), table
     )

@@ -55,6 +55,7 @@ def surprisal_chunks(model: Any, texts: Texts, tokenizer: Any = None, **options:
     for frame in chunks:
         if by_word:
             words, rows = rebuild(frame, columns)
+            frame = table.typed(frame)
         else:
             cuts = np.flatnonzero(frame["position"] == 1)[1:]
             words, rows = [part.tolist() for part in np.split(frame["word"].to_numpy(), cuts)], np.arange(len(frame))
@@ -94,7 +95,7 @@ def _split_into_words(table: Table, column: str) -> Iterator[pd.DataFrame]:
     rows, ids, words, places = list[Any](), list[int](), list[str](), list[int]()
 
     def chunk() -> pd.DataFrame:
-        frame = table.frame(rows).drop(columns=column)
+        frame = table.typed(table.frame(rows)).drop(columns=column)
         frame = with_columns(frame, {"text_id": ids}) if own_id is None else frame.rename(columns={own_id: "text_id"})
         return with_columns(frame, {"position": places, "word": pd.Series(words, dtype=object)})
 

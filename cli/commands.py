@@ -10,7 +10,7 @@ from typing import Any
 from .. import analysis, train
 from ..analysis.settings import PredictOptions
 from ..errors import InputError
-from ..files import check_output, is_on_hub, require_file, write_text
+from ..files import check_output, is_on_hub, model_files, require_file, write_text
 
 log = logging.getLogger("cogformers")
 Keywords = dict[str, Any]
@@ -30,6 +30,15 @@ def _check_training(data: list[str | None], options: Keywords) -> None:
     for name in filter(None, data):
         is_on_hub(name, needs_owner=True)
     _check_models(options.get("from_model"), options.get("tokenizer"))
+
+
+def _check_outputs(outputs: dict[str, Any], inputs: list[Path]) -> None:
+    """Given each output's path, or None, by its option."""
+    options: dict[Path, str] = {}
+    for option, path in outputs.items():
+        check_output(path, inputs)
+        if path and (earlier := options.setdefault(Path(path).resolve(), option)) != option:
+            raise InputError(f"{earlier} and {option} must be different files.")
 
 
 def _write(table: Any, output: str | None) -> None:
@@ -73,9 +82,9 @@ def train_classifier(args: Namespace, options: Keywords) -> None:
 
 def predict(args: Namespace, options: Keywords) -> None:
     """Label each row of a file with a classifier."""
-    check_output(args.output, [require_file(args.path)])
     page = Path(args.html or Path(args.output or Path(args.path).name).with_suffix(".explained.html"))
-    check_output(page, [args.path, args.output])
+    outputs = {"--output": args.output, "--html": page if args.explain or args.html else None}
+    _check_outputs(outputs, [require_file(args.path), *model_files(args.model)])
     _check_models(args.model)
     from ..analysis.predictions import Predictor, explanation_page
 
@@ -92,7 +101,7 @@ def predict(args: Namespace, options: Keywords) -> None:
 
 def surprisal(args: Namespace, options: Keywords) -> None:
     """Give each word's surprisal under a causal language model."""
-    check_output(args.output, [require_file(args.path)])
+    check_output(args.output, [require_file(args.path), *model_files(args.model, args.tokenizer)])
     _check_models(args.model, args.tokenizer)
     _write(analysis.surprisal_chunks(args.model, args.path, args.tokenizer, **options), args.output)
 
@@ -100,11 +109,8 @@ def surprisal(args: Namespace, options: Keywords) -> None:
 def reading_times(args: Namespace, options: Keywords) -> None:
     """Compare how well models' surprisals predict reading times."""
     inputs = [require_file(path) for path in (args.data, options.get("stimuli")) if path]
-    outputs = [path for path in (args.output, args.comparisons, args.predictors) if path]
-    if len({Path(path).resolve() for path in outputs}) < len(outputs):
-        raise InputError("--output, --comparisons and --predictors must be different files.")
-    for output in outputs:
-        check_output(output, inputs)
+    outputs = {"--output": args.output, "--comparisons": args.comparisons, "--predictors": args.predictors}
+    _check_outputs(outputs, [*inputs, *model_files(*args.models)])
     if args.models:
         _check_models(*args.models)
     fit = analysis.reading_times(args.models, args.data, **options)

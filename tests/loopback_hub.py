@@ -15,6 +15,7 @@ class LoopbackHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.commits, self.private = {}, {}  # by repository: the files after each commit, and its visibility
         self.failures = {}  # by repository: the status of its commits, or "drop"
+        self.read_only, self.branches = set(), set()
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         self.environment |= {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_TOKEN": "hf_dummy"}
@@ -52,6 +53,9 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/api/validate-yaml":
             return self.reply({})
         name, action = re.match(r"/api/models/(.+?/.+?)/(\w+)/", self.path).groups()
+        if action == "branch":
+            hub.branches.add((name, self.path.rpartition("/")[2]))
+            return self.reply({})
         if action == "preupload":
             files = [
                 {"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in json.loads(body)["files"]
@@ -71,15 +75,16 @@ class Handler(BaseHTTPRequestHandler):
         if name not in hub.commits:
             return self.reply({}, 404, {"X-Error-Code": "RepoNotFound"})
         files, commit = hub.files(name), {"X-Repo-Commit": hub.sha(name)}
+        if rest == "/auth-check/write":
+            return self.reply({"error": "read only"}, 403) if name in hub.read_only else self.reply({})
         if rest.startswith("/resolve/") and (content := files.get(rest.split("/", 3)[3])) is not None:
             return self.reply(content, 200, commit | {"ETag": f'"{hashlib.sha1(content).hexdigest()}"'})
         if re.fullmatch(r"/tree/[^/]+", rest):
             entries = ({"path": f, "size": len(c), "oid": hashlib.sha1(c).hexdigest()} for f, c in files.items())
             return self.reply([{"type": "file", **entry} for entry in entries])
         if not rest or rest.startswith("/revision/"):
-            return self.reply(
-                {"id": name, "sha": hub.sha(name), "tags": [], "siblings": [{"rfilename": f} for f in files]}
-            )
+            info = {"id": name, "sha": hub.sha(name), "private": bool(hub.private.get(name)), "tags": []}
+            return self.reply(info | {"siblings": [{"rfilename": file} for file in files]})
         return self.reply({}, 404, commit | {"X-Error-Code": "EntryNotFound"})
 
     do_HEAD = do_GET

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from cogformers import TCAConfig
 from cogformers.errors import InputError
 from cogformers.loading import load_model
+from cogformers.train.background_push import BackgroundPush
 from cogformers.train.card import model_card
 
 pytestmark = pytest.mark.xdist_group("hub")
@@ -90,9 +92,55 @@ def test_a_failed_push_says_what_to_do_and_can_be_repeated(hub, tmp_path):
     messages = commands(hub, tmp_path, *pushes)
     for message, remedy in zip(messages, ("403. Use a token", "429. Wait", "500. Check", "connection"), strict=True):
         assert remedy in message and "The model is safe" in message
+    assert "'refused'" in messages[0]
     hub.failures = {}
     assert commands(hub, tmp_path, *pushes) == ["done"] * 4
     assert hub.files("me/d") == hub.files("me/lm") | {"README.md": b"My own card"}
+
+
+def test_a_push_checks_first_and_loses_nothing(hub, tmp_path):
+    good = hub.root / "lm"
+    for name in ("model.safetensors", "config.json", "tokenizer.json"):
+        path = Path(shutil.copytree(good, tmp_path / name)) / name
+        path.write_bytes(path.read_bytes()[:-20])
+    card = hub.files("me/lm")["README.md"]
+    hub.commits |= {"me/edited": [{"README.md": card.replace(b"## Use", b"## Mine")}], "me/as-written": [{}]}
+    hub.commits["me/as-written"].append({"README.md": card})
+    hub.commits["me/theirs"], hub.private["me/edited"] = [{}], False
+    hub.read_only.add("me/theirs")
+    lines = [["push", name, "me/damaged"] for name in ("model.safetensors", "config.json", "tokenizer.json")]
+    lines += [["push", good, name] for name in ("me/theirs", "me/edited", "me/as-written")]
+    lm = "train", "lm", "--data", hub.root / "secret-corpus.txt", *flags(LM_OPTIONS), "--push-to-hub", "me/branch"
+    lines += [[*lm, "--output", "a", "--set", "hub_strategy=all_checkpoints"]]
+    lines += [[*lm, "--output", "b", "--set", "hub_revision=new", "--set", "hub_strategy=end"]]
+    result = python("-c", RUN, json.dumps(lines, default=str), env=hub.environment, cwd=tmp_path)
+    expected = "is damaged", "not whole JSON", "not whole JSON", "403. Use a token", "done", "done", "or end", "done"
+    for said, part in zip(result.stdout.splitlines(), expected, strict=True):
+        assert part in said
+    assert "me/damaged" not in hub.commits and hub.commits["me/theirs"] == [{}]
+    assert b"## Mine" in hub.files("me/edited")["README.md"] and "model.safetensors" in hub.files("me/edited")
+    assert b"me/as-written" in hub.files("me/as-written")["README.md"]
+    assert "me/edited already exists and is public" in result.stderr and ("me/branch", "new") in hub.branches
+
+
+def test_a_slow_push_holds_up_nothing_and_the_newest_checkpoint_follows(tmp_path):
+    started, release, pushed = threading.Event(), threading.Event(), []
+
+    def upload(folder):
+        started.set()
+        assert release.wait(60)
+        pushed.append((folder / "step").read_text())
+
+    background = BackgroundPush()
+    for step in "123":
+        (tmp_path / "checkpoint").mkdir()
+        (tmp_path / "checkpoint" / "step").write_text(step)
+        background.start(tmp_path / "checkpoint", upload)
+        shutil.rmtree(tmp_path / "checkpoint")
+        assert started.wait(60)
+    release.set()
+    background.finish()
+    assert pushed == ["1", "3"]
 
 
 def test_the_models_own_pushes_are_private_too(hub, tmp_path):

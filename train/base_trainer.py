@@ -1,23 +1,28 @@
 """What both trainers add to `transformers.Trainer`: seeding, guards against divergence, and careful pushes."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import HubStrategy
 
 from ..errors import InputError
+from ..files import read_json, write_json
 from ..hardware import keep_freed_memory, own_random_numbers, seed_device
-from ..messages import log
 from . import hub
+from .background_push import BackgroundPush
 from .card import CARD, model_card, training_record
+
+LOSS_TOTAL = "loss_total.json"
 
 
 def _seed(args: Any, step: int) -> int:
@@ -40,23 +45,42 @@ class SeedEachStep(TrainerCallback):
         seed_device(_seed(args, state.global_step + 1), args.device)
 
 
+def _require_private_methods(names: Iterable[str]) -> None:
+    for name in names:
+        if not hasattr(Trainer, name):
+            raise RuntimeError(
+                f"cogformers overrides Trainer.{name}, which transformers {transformers.__version__} lacks, so "
+                "training would go wrong unnoticed. Upgrade cogformers, or install an earlier transformers."
+            )
+
+
 class CogformersTrainer(Trainer):
     model_type: str
     fitted_module: str  # what the trainer fits beside the weights, which an adapter must therefore hold too
+    private_overrides: tuple[str, ...] = (
+        "_load_from_checkpoint",
+        "_push_from_checkpoint",
+        "_run_epoch",
+        "_save_optimizer_and_scheduler",
+        "_save_rng_state",
+    )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        _require_private_methods(self.private_overrides)
         super().__init__(*args, **kwargs)
         # By model_type, since a model from remote code is no instance of this package's classes.
         if getattr(self.model.config, "model_type", None) != self.model_type:
             raise InputError(f"{type(self).__name__} trains {self.model_type} models, not {type(self.model).__name__}.")
         if hasattr(self.model, "peft_config"):
             self._save_with_adapter()
+        self._background = BackgroundPush()
         self.kept_step: int | None = None  # of the weights that training ended with, if not the last
         self.args.logging_nan_inf_filter = False  # it would hide a non-finite loss, and it stalls a GPU every step
         self.add_callback(SeedEachStep)
         self._row_totals: Tensor | None = None  # left by compute_loss: figures for each row of its batch
         self._evaluated: list[Tensor] = []
         self._loss_only = False
+        self._loss_total: Tensor | None = None  # over all steps of the run, those before a resume too
         if self.args.device.type == "cpu":
             keep_freed_memory()
 
@@ -70,7 +94,26 @@ class CogformersTrainer(Trainer):
                 set_additional_trainable_modules(self.model, only_ours, self.model.config, name)
                 adapter.modules_to_save = [*(adapter.modules_to_save or ()), self.fitted_module]
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._loss_total = None
+        output = super().train(*args, **kwargs)
+        self._background.finish()
+        return output._replace(training_loss=output.metrics["train_loss"])
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        if self._loss_total is not None:
+            self._loss_total += loss
+        return loss
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        stored = Path(resume_from_checkpoint, LOSS_TOTAL)
+        self._loss_total = torch.tensor(read_json(stored), device=self.args.device) if stored.exists() else None
+
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step == 0:
+            self._loss_total = torch.zeros((), device=self.args.device)
         if self.state.global_step < self.state.max_steps:  # resumed at its last step, Trainer would take one more
             super()._run_epoch(*args, **kwargs)
 
@@ -81,6 +124,8 @@ class CogformersTrainer(Trainer):
             (folder / CARD).write_text(card, encoding="utf-8")
 
     def init_hf_repo(self, token: str | None = None, **kwargs: Any) -> None:
+        if self.args.hub_strategy not in (HubStrategy.END, HubStrategy.EVERY_SAVE):
+            raise InputError("Optimiser states are never pushed, so hub_strategy must be every_save or end.")
         if self.is_world_process_zero():
             name = self.args.hub_model_id or Path(self.args.output_dir).absolute().name
             private = kwargs.get("private") if kwargs.get("private") is not None else self.args.hub_private_repo
@@ -94,25 +139,36 @@ class CogformersTrainer(Trainer):
         if self.hub_model_id is None:
             self.init_hf_repo(token, **kwargs)
         self.save_model(_internal_call=True)
-        return self._upload(self.args.output_dir, commit_message, token, kwargs.get("revision"))
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self.args.hub_strategy != HubStrategy.END:
-            try:
-                self._upload(checkpoint_folder, f"Training in progress, step {self.state.global_step}")
-            except InputError as error:
-                log.warning("%s Training goes on.", error)
-
-    def _upload(self, folder: str, message: str, token: str | None = None, revision: str | None = None) -> str | None:
         if not self.is_world_process_zero():
             return None
-        token, revision = token or self.args.hub_token, revision or self.args.hub_revision
-        return hub.upload(Path(folder), self.hub_model_id, training_record(self), message, token, revision)
+        self._background.finish()
+        return self._uploader(commit_message, token, kwargs.get("revision"))(Path(self.args.output_dir))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.args.hub_strategy != HubStrategy.END and self.is_world_process_zero():
+            upload = self._uploader(f"Training in progress, step {self.state.global_step}")
+            self._background.start(Path(checkpoint_folder), upload)
+
+    def _uploader(self, message: str, token: str | None = None, revision: str | None = None) -> Callable[[Path], str]:
+        """What uploads a folder with the record of this moment."""
+        return partial(
+            hub.upload,
+            repository=self.hub_model_id,
+            record=training_record(self),
+            message=message,
+            token=token or self.args.hub_token,
+            revision=revision or self.args.hub_revision,
+        )
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "train_loss" in logs and self._loss_total is not None:  # Trainer's leaves out the steps before a resume.
+            logs["train_loss"] = self._mean_loss_total() / max(self.state.global_step, 1)
         if not all(np.isfinite(logs[name]) for name in ("loss", "train_loss") if name in logs):
             raise self._diverged("The loss is")
         super().log(logs, start_time)
+
+    def _mean_loss_total(self) -> float:
+        return self.accelerator.reduce(self._loss_total, "mean").item()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         norm = torch.nn.utils.get_total_norm([weight.detach() for weight in self.model.parameters()], torch.inf)
@@ -126,6 +182,10 @@ class CogformersTrainer(Trainer):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _save_rng_state(self, output_dir: str) -> None:
+        if self._loss_total is not None:
+            total = self._mean_loss_total()
+            if self.args.should_save:
+                write_json(Path(output_dir, LOSS_TOTAL), total)
         with _saving():
             self._save_extras(Path(output_dir))
             super()._save_rng_state(output_dir)

@@ -8,6 +8,7 @@ from huggingface_hub import ModelCardData
 
 from ..analysis.markup import markdown_text
 from ..configuration import TCAConfig, WMGPT2Config
+from ..files import digest
 
 CARD = "README.md"
 MARK = "<!-- Written by cogformers. Remove this line to keep your edits when you push. -->"
@@ -49,7 +50,7 @@ def model_card(config: dict[str, Any], record: dict[str, Any], repository: str |
     metrics = record.get("metrics", {})
     environment = jinja2.Environment(loader=jinja2.PackageLoader("cogformers.train", "."), trim_blocks=True)
     environment.filters["text"] = markdown_text
-    return environment.get_template("card.md.jinja").render(
+    card = environment.get_template("card.md.jinja").render(
         header=header.to_yaml(),
         mark=MARK,
         is_lm=is_lm,
@@ -62,3 +63,14 @@ def model_card(config: dict[str, Any], record: dict[str, Any], repository: str |
             "Model": {name: config[name] for name in fields if config.get(name) is not None},
         },
     )
+    return card + _seal(card)
+
+
+def _seal(card: str) -> str:
+    return f"\n\n<!-- {digest([card])} -->\n"
+
+
+def is_as_written(card: str) -> bool:
+    """Whether nobody has edited a card since `model_card` made it."""
+    body = card.rpartition("\n\n<!-- ")[0]
+    return card == body + _seal(body)

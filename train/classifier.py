@@ -56,10 +56,13 @@ def check(options: ClassifierOptions) -> ClassifierOptions:
     return options
 
 
+def switches(condition: str, config: dict[str, Any]) -> dict[str, Any]:
+    """The config's fields under a condition. The user's own have the last word."""
+    return {name: getattr(TCAConfig, name) for name in _SWITCHES} | CONDITIONS[condition] | config
+
+
 def _switches(options: ClassifierOptions) -> dict[str, Any]:
-    if options.condition is None:
-        return options.config
-    return {name: getattr(TCAConfig, name) for name in _SWITCHES} | CONDITIONS[options.condition] | options.config
+    return options.config if options.condition is None else switches(options.condition, options.config)
 
 
 def fit(

@@ -150,6 +150,10 @@ class LabelledData:
         train, cap = self.splits["train"], self.options.max_train_rows
         if "validation" not in self.splits:
             held_out = min(max(1, round(len(train) * self.options.validation_share)), 5000)
+            if len(train) - held_out < 2:
+                raise InputError(
+                    f"Holding out {held_out} of {len(train)} rows leaves too few to train on. Lower --validation-share."
+                )
             kept = _stratified(train, len(train) - held_out)
             train, self.splits["validation"] = train[kept], train[~kept]
             log.info("Validating on %s rows of the training data.", f"{held_out:,}")

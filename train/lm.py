@@ -218,4 +218,7 @@ def _make_model(options: LMOptions, tokenizer: Any) -> Any:
         return WMGPT2ForCausalLM(WMGPT2Config(**{"vocab_size": size, "n_positions": options.context} | tokens | fields))
     if load_config(source).model_type == "gpt2":
         return WMGPT2ForCausalLM.from_gpt2(source, **fields)
-    return load_model(AutoModelForCausalLM, source, **fields)
+    model = load_model(AutoModelForCausalLM, source, **fields)
+    if "initial_decay" in fields:
+        model.transformer.memory.set(torch.tensor(float(model.config.initial_decay)))
+    return model

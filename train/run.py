@@ -11,15 +11,17 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
 
 from ..errors import InputError
 from ..files import write_json, write_text
 from ..hardware import fast_at_bf16
+from ..loading import fingerprint
 from ..messages import log, progress
 from ..options import InputOptions, suggestion
 from . import hub
 from .card import CARD, RECORD, model_card, training_record
-from .run_folder import RunFolder
+from .run_folder import SOURCE, RunFolder
 from .settings import TrainOptions
 
 # These change how a run is read, shown or shared, and not its result, so a resumed run may change them.
@@ -128,6 +130,8 @@ def training_arguments(
         args = TrainingArguments(**values | defaults | options.arguments)
     except (TypeError, ValueError) as error:
         raise InputError(f"Invalid training arguments: {error}") from error
+    if absent := set(args.report_to) - set(get_available_reporting_integrations()):
+        raise InputError(f"report_to names {min(absent)!r}, which is not an installed logger.")
     if args.n_gpu > 1:  # Trainer would multiply the batch size by their number
         log.warning("Using one of %d GPUs. Start with torchrun to use them all.", args.n_gpu)
         args._n_gpu = 1
@@ -165,6 +169,8 @@ def run(
     folder = RunFolder(output)
     with ExitStack() as stack:
         identity = {"data": data_identity, **settings_identity(options)}
+        if source := options.from_model:
+            identity[SOURCE] = on_main_process(lambda: fingerprint(source))
         on_main_process(lambda: stack.enter_context(folder.claimed(identity)))
         if repository := options.push_to_hub:
             on_main_process(lambda: hub.create_repository(repository, options.public))

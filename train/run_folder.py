@@ -3,17 +3,20 @@
 import json
 import re
 import shutil
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError
 from ..files import read_json, write_json
 
 IDENTITY, RESULTS, LOCK = "run.json", "all_results.json", ".lock"
+SOURCE = "from_fingerprint"  # In an identity, that of the model to start from. Format 1 has none.
 
 
 def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[str]:
@@ -28,8 +31,10 @@ def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> l
     return found
 
 
-def _migrated(identity: dict[str, Any]) -> dict[str, Any]:
-    """A stored run's identity, with what format 1 left unsaid about a new language model."""
+def _migrated(identity: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:
+    """A stored run's identity, with what format 1 left unsaid."""
+    if SOURCE in present:
+        identity = {SOURCE: present[SOURCE]} | identity
     is_new_language_model = "context" in identity and "from_model" not in identity
     if not is_new_language_model or "recipe" in identity:
         return identity
@@ -45,6 +50,18 @@ def require_vacant(folder: Path) -> None:
     """Refuse a folder that holds anything but what a killed start may leave."""
     if any(path.name not in (LOCK, ".DS_Store") and path.suffix != ".partial" for path in folder.iterdir()):
         raise InputError(f"{folder} already holds other files. Choose a new or empty folder.")
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    """Trainer writes its state last, but a machine that loses power may still keep only a part of an earlier file."""
+    try:
+        read_json(checkpoint / "trainer_state.json")
+        for weights in checkpoint.glob("*.safetensors"):
+            with safe_open(weights, "numpy"):
+                pass
+    except (FileNotFoundError, ValueError, SafetensorError):
+        return False
+    return all(map(zipfile.is_zipfile, [*checkpoint.glob("*.pt"), *checkpoint.glob("*.pth")]))
 
 
 class RunFolder:
@@ -86,7 +103,7 @@ class RunFolder:
     def _adopt(self, identity: dict[str, Any]) -> None:
         if not (self.path / IDENTITY).exists():
             write_json(self.path / IDENTITY, identity)
-        elif changes := differences(_migrated(read_json(self.path / IDENTITY)), identity):
+        elif changes := differences(_migrated(read_json(self.path / IDENTITY), identity), identity):
             raise InputError(f"{self.path} holds another run: {'; '.join(changes[:5])}. Choose another folder.")
         last = self.last_checkpoint()
         for checkpoint in self._checkpoints():
@@ -99,17 +116,15 @@ class RunFolder:
         return sorted(found, key=lambda path: -int(path.name.split("-")[1]))
 
     def last_checkpoint(self) -> Path | None:
-        """The newest whole checkpoint. Trainer writes its state last."""
-        for checkpoint in self._checkpoints():
-            try:
-                read_json(checkpoint / "trainer_state.json")
-                return checkpoint
-            except (OSError, ValueError):
-                continue
-        return None
+        """The newest whole checkpoint."""
+        return next(filter(_is_whole, self._checkpoints()), None)
 
     def results(self) -> dict[str, float] | None:
-        return read_json(self.path / RESULTS) if (self.path / RESULTS).exists() else None
+        if not (self.path / RESULTS).exists():
+            return None
+        if not (self.path / "config.json").exists() or not any(self.path.glob("model*.safetensors")):
+            raise InputError(f"{self.path} holds a finished run whose model was deleted. Choose another folder.")
+        return read_json(self.path / RESULTS)
 
     def publish(self, staged: Path, results: dict[str, float]) -> None:
         """Move a saved model into the folder, with the config last so that it never loads in part."""
@@ -118,5 +133,9 @@ class RunFolder:
         write_json(self.path / RESULTS, results)
 
     def tidy(self) -> None:
-        for folder in [self.scratch, *([] if self.keep_mark.exists() else self._checkpoints())]:
+        for folder in [
+            self.scratch,
+            *self.path.glob(".push-*"),
+            *([] if self.keep_mark.exists() else self._checkpoints()),
+        ]:
             shutil.rmtree(folder, ignore_errors=True)

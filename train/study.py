@@ -25,7 +25,7 @@ from ..analysis.study_report import write_study_report
 from ..errors import InputError
 from ..files import read_json, write_json
 from ..messages import log
-from .run_folder import LOCK, differences, require_vacant
+from .run_folder import LOCK, SOURCE, differences, require_vacant
 from .settings import ADAPTIVE_TWINS, StudyOptions
 from .study_file import Run, Study, read_study
 from .study_runs import StudyData, cache_folder, is_done, library_versions, start_worker, work
@@ -104,6 +104,9 @@ def _lock_manifest(folder: Path, study: Study, data: dict[str, StudyData]) -> No
                 "not pair with them. Choose another folder, or list only the runs that are done."
             )
         known: Any = manifest["datasets"]
+        for name in datasets.keys() & known.keys():
+            if SOURCE not in known[name]:  # as in format 1
+                datasets[name].pop(SOURCE, None)
         before = {"task": manifest["task"], **{name: known[name] for name in datasets if name in known}}
         now = {"task": study.task, **{name: datasets[name] for name in datasets if name in known}}
         if changes := differences(before, now):
@@ -120,7 +123,7 @@ def _do(
     cores = max(1, loky.cpu_count() // place.get("LOCAL_WORLD_SIZE", 1))
     is_lm = next(iter(data.values())).study.task == "lm"
     threads = options.threads or (max(1, cores // (options.workers or 1)) if is_lm else 1)
-    workers = min(options.workers or (1 if torch.cuda.is_available() else max(1, cores // threads)), len(jobs))
+    workers = min(options.workers or (1 if torch.accelerator.is_available() else max(1, cores // threads)), len(jobs))
     environment = {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"}
     if count := torch.cuda.device_count():
         devices = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")

@@ -10,6 +10,7 @@ import time
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.metadata import version
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,14 @@ from ..analysis.reading_data import ReadingData
 from ..analysis.settings import ReadingTimeOptions
 from ..errors import InputError
 from ..files import digest, read_json, write_json
-from ..loading import TCAConfig, WMGPT2Model, load_config
+from ..loading import TCAConfig, WMGPT2Model, fingerprint, load_config
 from ..messages import log
 from ..options import field_name
 from . import classifier, lm
 from .labelled import LabelledData
 from .learned import failure
 from .run import settings_identity
+from .run_folder import SOURCE
 from .settings import ADAPTIVE_TWINS, CONDITIONS, ClassifierOptions, LMOptions
 from .study_file import Run, Study, located, safe_name
 
@@ -66,6 +68,7 @@ class StudyData:
             data: Any = lm.LMData(train, validation or (), lm.complete(options))
         else:
             options = classifier.check(ClassifierOptions.parse(settings))
+            _refuse_equal_conditions(study, options.config)
             if options.from_model and options.encoder is None and _mixes_encoders(study, options.from_model):
                 raise InputError(
                     f"Say `encoder: whole` or `embeddings` for {name}, or its conditions would differ in that too."
@@ -73,11 +76,11 @@ class StudyData:
             data = LabelledData(train, validation, test, options)
         locked = settings_identity(options) | {key: written.get(key) for key in ("from_model", "tokenizer")}
         del locked["seed"]
+        source = {SOURCE: fingerprint(options.from_model)} if options.from_model else {}
         reading = {corpus: located(entry, base) for corpus, entry in study.reading_times.items()}
         corpora = {corpus: _reading_identity(entry) for corpus, entry in reading.items()}
-        return cls(
-            study, settings, data, reading, {"records": data.identity, "settings": locked, "reading_times": corpora}
-        )
+        identity = {"records": data.identity, "settings": locked, "reading_times": corpora} | source
+        return cls(study, settings, data, reading, identity)
 
     def tokenise(self, cache: Path) -> None:
         _ = self.data.prepare(cache) if self.study.task == "lm" else self.data.tokenized
@@ -112,6 +115,14 @@ class StudyData:
             for fit in fits.itertuples():
                 metrics[f"delta_ll_{corpus}" + f"_{fit.time_column}" * (len(fits) > 1)] = fit.delta_ll
         return result
+
+
+def _refuse_equal_conditions(study: Study, config: dict[str, Any]) -> None:
+    """A field in `config` overrides a condition's, which can make a contrast of a model with itself."""
+    models = {name: classifier.switches(name, config) for name in study.variants()}
+    for one, other in combinations(models, 2):
+        if models[one] == models[other]:
+            raise InputError(f"With this `config`, the conditions {one} and {other} are one model. Leave it to them.")
 
 
 def _mixes_encoders(study: Study, source: str) -> bool:

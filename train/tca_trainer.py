@@ -63,6 +63,7 @@ class TCATrainer(CogformersTrainer):
 
     model_type = "tca"
     fitted_module = "gate"
+    private_overrides = (*CogformersTrainer.private_overrides, "_evaluate", "_get_train_sampler")
 
     def __init__(
         self,
@@ -73,6 +74,8 @@ class TCATrainer(CogformersTrainer):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
+        if self.args.label_smoothing_factor:
+            raise InputError("TCATrainer has no label smoothing. Leave label_smoothing_factor at 0.")
         self.token_dropout, self.adaptive_twin = token_dropout, adaptive_twin
         self.compute_metrics: Any = self.compute_metrics or _default_metrics
         if (args[2] if len(args) > 2 else kwargs.get("data_collator")) is None:
@@ -84,17 +87,23 @@ class TCATrainer(CogformersTrainer):
         self._kept = BestWeights(weight_average)
         self.add_callback(self._kept)
         self._rows = None if self.train_dataset is None else _token_rows(self.train_dataset)
-        self._fit_gate(self.model)
+        self._idf_is_stale = self.model.bert.gate.is_set("idf")  # A trained model keeps its own until it trains again.
+        if not self._idf_is_stale:
+            self._fit_idf(self.model)
+        self._calibrate(self.model)
 
     def call_model_init(self, trial: Any = None) -> Any:
         model = super().call_model_init(trial)
         if hasattr(self, "_rows"):
-            self._fit_gate(model)
+            self._fit_idf(model)
+            self._calibrate(model)
         return model
 
-    def _fit_gate(self, model: Any) -> None:
+    def _fit_idf(self, model: Any) -> None:
         if self._rows is not None:
             model.fit_idf(self._rows, getattr(self.processing_class, "all_special_ids", ()))
+
+    def _calibrate(self, model: Any) -> None:
         if self.adaptive_twin is not None:
             if self.eval_dataset is None:
                 raise InputError("Calibrating the fixed gate needs an eval_dataset.")
@@ -134,6 +143,9 @@ class TCATrainer(CogformersTrainer):
         return {"loss": rows[:, 0].mean().item(), **diagnostic_means(totals)}
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        if self._idf_is_stale:
+            self._fit_idf(self.model)
+            self._idf_is_stale = False
         self._kept.clear()
         self.kept_step = None
         result = super().train(*args, **kwargs)

@@ -31,6 +31,7 @@ class WMTrainer(CogformersTrainer):
 
     model_type = "wmgpt2"
     fitted_module = "memory"
+    private_overrides = (*CogformersTrainer.private_overrides, "_clip_grad_norm", "_get_num_items_in_batch")
     optimizer: Any
 
     def __init__(self, *args: Any, decay_learning_rate: float | None = None, muon: bool = True, **kwargs: Any) -> None:
