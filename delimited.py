@@ -8,12 +8,12 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from .cells import is_blank, width
+from .cells import is_blank, restored, width
 from .errors import InputError
-from .files import MAX_LINE, read_lines, suffix
+from .files import MAX_LINE, has_utf8_mark, read_lines, suffix
 from .options import InputOptions
 
-DELIMITERS = "\t,;"  # a file with one column has the first
+DELIMITERS = "\t,; "  # a file with one column has the first
 HEADER_SEARCH = 50  # rows
 
 Dialect = dict[str, Any]
@@ -34,6 +34,7 @@ class DelimitedFile:
     def __init__(self, path: Path, options: InputOptions, delimiter: str) -> None:
         self.path, self.options, self.delimiter = path, options, delimiter
         self.lines = list(islice(read_lines(path, options.encoding), HEADER_SEARCH))
+        self.may_be_ours = suffix(path) == ".csv" and delimiter == "," and has_utf8_mark(path)
         self.top = [self._row_at(index)[0] for index in range(len(self.lines))]
 
     def _row_at(self, index: int) -> tuple[list[str], int]:
@@ -50,6 +51,8 @@ class DelimitedFile:
         names, self.start = self._row_at(header)
         self.width, self.spaced = width(names), f"{self.delimiter} " in self.lines[header]
         quoted_header = self.lines[header].lstrip().startswith('"')
+        if self.delimiter == "\t" and not quoted_header and self._has_row_names(LITERAL, len(names)):
+            names, self.width = ["", *names], self.width + 1
         if self.options.quoting is not None:
             dialect = DOUBLED if self.options.quoting == "csv" else LITERAL
         elif quoted_header:
@@ -60,9 +63,18 @@ class DelimitedFile:
             dialect = self._csv_dialect()
         else:
             dialect = self._tsv_dialect()
-        if quoted_header and all(len(row) == len(names) + 1 and row[0].isdigit() for row in self._rows(dialect) if row):
-            names = ["", *names]  # R leaves the column of row names without a header
+        if quoted_header and self._has_row_names(dialect, len(names)):
+            names = ["", *names]
         return names, partial(self._rows, dialect)
+
+    def _has_row_names(self, dialect: Dialect, columns: int) -> bool:
+        """R numbers its rows, and leaves that column without a header."""
+        last_is_filled = False  # or the extra cell comes from a delimiter at the end of each line
+        for row in filter(None, self._rows(dialect)):
+            if len(row) != columns + 1 or not row[0].isdigit():
+                return False
+            last_is_filled |= bool(row[-1].strip())
+        return last_is_filled
 
     def _rows(self, dialect: Dialect) -> Iterator[list[str]]:
         lines = islice(read_lines(self.path, self.options.encoding), self.start, None)
@@ -70,7 +82,7 @@ class DelimitedFile:
         delimiter = "\0" if self.width == 1 and len(self.top[self.start - 1]) == 1 else self.delimiter
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=self.spaced, **dialect)
         try:
-            yield from reader
+            yield from ([restored(cell) for cell in row] for row in reader) if self.may_be_ours else reader
         except csv.Error as error:
             raise _UnpairedMarks(
                 f"The quotation marks of {self.path} do not pair up at line {reader.line_num + self.start}. "

@@ -1,5 +1,6 @@
 """Opening input, and writing output that appears whole or not at all."""
 
+import codecs
 import gzip
 import hashlib
 import json
@@ -46,19 +47,27 @@ def is_on_hub(name: str | Path, needs_owner: bool = False) -> bool:
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None, newline: str | None = None) -> Iterator[IO[str]]:
-    """A text file, gzipped or not. By default it is UTF-8, with or without a byte-order mark."""
+    """A text file, gzipped or not. By default it is UTF-8, or what its byte-order mark says."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    encoding = "utf-8-sig" if encoding is None or encoding.lower() in ("utf-8", "utf8") else encoding
+    encoding = "utf-8-sig" if encoding and encoding.lower() in ("utf-8", "utf8") else encoding
     try:
+        if encoding is None:
+            with opener(path, "rb") as file:
+                encoding = json.detect_encoding(file.read(4))
         with opener(path, "rt", encoding=encoding, newline=newline) as file:
             yield file
     except UnicodeError as error:
         raise InputError(
-            f"{path} is not {encoding.removesuffix('-sig').upper()} text. Name its encoding with --encoding, "
+            f"{path} is not {str(encoding).removesuffix('-sig').upper()} text. Name its encoding with --encoding, "
             "such as cp1252 or utf-16."
         ) from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is not a whole gzip file: {error}") from error
+
+
+def has_utf8_mark(path: Path) -> bool:
+    with open_text(path, "latin-1") as file:
+        return file.read(3).encode("latin-1") == codecs.BOM_UTF8
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:

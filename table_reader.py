@@ -14,7 +14,7 @@ from zipfile import BadZipFile
 
 import pandas as pd
 
-from .cells import Row, as_text, is_blank, width
+from .cells import Row, as_text, is_blank, visible, width
 from .delimited import DELIMITERS, HEADER_SEARCH, DelimitedFile
 from .errors import InputError
 from .files import open_text, read_lines, require_file, suffix
@@ -23,14 +23,16 @@ from .options import InputOptions
 
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", *JSON_LINES)
+MAX_ARRAY = 50_000_000  # characters of a JSON array, which is read whole
+_NAME_IT = "Name the column with its option, such as --text-column or --word-column."
 
 Source: TypeAlias = str | Path | pd.DataFrame
 Texts: TypeAlias = Source | Sequence[str]
 
 
 def column_key(name: Any) -> str:
-    """A column's name without its case and spacing."""
-    return re.sub(r"[\s_]+", "_", as_text(name).strip().casefold())
+    """A column's name without its case and what separates its words: `Word.Nr` is `word_nr`."""
+    return re.sub(r"[\s_.-]+", "", visible(as_text(name)).casefold())
 
 
 class Table:
@@ -107,8 +109,11 @@ class Table:
         """Take the rows under a header, without blank ones and with short ones filled up."""
         names = [as_text(cell) for cell in header[: width(header)]]
         titles = [row for row in above if not is_blank(row)]
-        if len(names) > 2 and any(sum(bool(as_text(cell).strip()) for cell in row) >= len(names) for row in titles):
-            raise self._lacks(self.needs, titles[0])  # the match is a cell of the data
+        is_full = [sum(bool(as_text(cell).strip()) for cell in row) >= len(names) for row in above]
+        # A title can be as wide as a narrow table, so there it takes more to show that the match is a cell of the data.
+        needed = {1: 2, 2: 1}.get(len(names))
+        if any(is_full) if needed is None else is_full[-needed:] == [True] * needed:
+            raise InputError(f"{self._lacks(self.needs, titles[0])} {_NAME_IT}")
         if titles:
             log.warning("In %s, the header is row %d. The rows above it are left out.", self.name, len(above) + 1)
 
@@ -124,9 +129,23 @@ class Table:
 
         self.columns, self._rows = names, body
 
+    def _json_lines(self, path: Path) -> Iterator[str]:
+        """The file's lines, or a line for each element if it is one array."""
+        with open_text(path, self.options.encoding) as file:
+            start = file.read(1000)
+            array = start + file.read(MAX_ARRAY) if start.lstrip().startswith("[") else None
+        if array is None:
+            return read_lines(path, self.options.encoding)
+        if len(array) > MAX_ARRAY:
+            raise InputError(f"{path} is longer than the limit of {MAX_ARRAY:,} characters. Write JSON Lines.")
+        try:
+            return map(json.dumps, json.loads(array))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is neither one JSON array nor one object a line: {error}") from error
+
     def _open_json(self, path: Path) -> None:
         def records() -> Iterator[dict[str, Any]]:
-            for number, line in enumerate(read_lines(path, self.options.encoding), 1):
+            for number, line in enumerate(self._json_lines(path), 1):
                 try:
                     record = json.loads(line) if line.strip() else {}
                     if "\\ud" in line.lower():  # half of a surrogate pair is no text
@@ -175,23 +194,51 @@ class Table:
 
     def _open_delimited(self, path: Path) -> None:
         candidates = [DelimitedFile(path, self.options, delimiter) for delimiter in DELIMITERS]
+        # Spaces delimit only what R writes, with a quoted header.
+        candidates = [
+            file for file in candidates if file.delimiter != " " or (file.lines and _is_from_r(file.lines[0]))
+        ]
         found = [(index, file) for file in candidates if (index := self._header_index(file.top)) is not None]
         if not found:
-            raise self._lacks(self.needs, max((file.top[0] for file in candidates if file.top), key=len, default=[]))
-        index, file = max(found, key=lambda header: (len(header[1].top[header[0]]), -header[0]))
+            present = max((file.top[0] for file in candidates if file.top), key=len, default=[])
+            raise InputError(f"{self._lacks(self.needs, present)} {_NAME_IT}")
+
+        def rank(header: tuple[int, DelimitedFile]) -> tuple[bool, int, int]:
+            index, file = header
+            return len(file.top[index]) == 1, index, -len(file.top[index])
+
+        index, file = min(found, key=rank)
         self._set_body(file.top[:index], *file.read(index))
 
 
+def _is_from_r(line: str) -> bool:
+    return bool(re.fullmatch(r'"[^"]+"( "[^"]+")+\s*', line))
+
+
+def _top_lines(path: str | Path, options: InputOptions) -> list[str]:
+    with open_text(require_file(path), options.encoding) as file:
+        return [line for line in file.read(2**16).split("\n")[:HEADER_SEARCH] if line.strip()]
+
+
 def text_or_table(source: Source, needs: Iterable[str], options: InputOptions) -> Table | None:
-    """The table in `source`, or None if it is plain text. A .txt file is a table if it has a tab-separated header."""
+    """The table in `source`, or None if it is plain text. A .txt file is a table if it has a header."""
     if isinstance(source, pd.DataFrame) or suffix(Path(source)) in TABLE_SUFFIXES:
         return Table(source, needs, options)
-    with open_text(require_file(source), options.encoding) as file:
-        wanted, top = set(map(column_key, needs)), file.read(2**16).split("\n")[:HEADER_SEARCH]
-    first = next((line for line in top if "\t" in line), "")
-    return (
-        Table(source, needs, options) if wanted & {column_key(cell.strip('"')) for cell in first.split("\t")} else None
-    )
+    top = _top_lines(source, options)
+    header = top[0].split() if top and _is_from_r(top[0]) else next((ln for ln in top if "\t" in ln), "").split("\t")
+    names = {column_key(cell.strip('"')) for cell in header}
+    return None if names.isdisjoint(map(column_key, needs)) else Table(source, needs, options)
+
+
+def _refuse_columns(path: Path, options: InputOptions) -> None:
+    """Lines that all have the same number of tabs are a table, whose other cells must not be read as text."""
+    top = _top_lines(path, options)
+    tabs = {line.strip().count("\t") for line in top[: max(2, len(top) - 1)]}  # the last may be cut short
+    if len(top) > 1 and len(tabs) == 1 and tabs != {0}:
+        raise InputError(
+            f"{path} is a table, starting with {top[0][:60]!r}. Give it a header, and name the texts' column with "
+            "--text-column."
+        )
 
 
 def text_table(source: Texts, needs: Iterable[str], options: InputOptions, keep_blank_lines: bool = False) -> Table:
@@ -200,6 +247,7 @@ def text_table(source: Texts, needs: Iterable[str], options: InputOptions, keep_
         return Table(pd.DataFrame({"text": list(source)}, dtype=object), needs, options)
     table = text_or_table(source, needs, options)
     if table is None:
+        _refuse_columns(Path(str(source)), options)
         table = Table(pd.DataFrame(columns=["text"]), needs, options)
         table.name = str(source)
         table._rows = lambda: ([text] for text in read_texts(Path(source), options, keep_blank_lines))

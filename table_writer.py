@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -11,11 +10,10 @@ from typing import Any
 
 import pandas as pd
 
+from .cells import defused
 from .errors import InputError
 from .files import atomic, suffix, text_output
 
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?")
 _SHEET_ROWS, _SHEET_CELL = 1_048_576, 32_767
 _SHEET_DIGITS = 15  # A spreadsheet rounds a longer number.
 
@@ -48,7 +46,7 @@ def write_table(chunks: pd.DataFrame | Iterable[pd.DataFrame], output: str | Pat
             else:
                 rows = [list(frame.columns)] * (not index) + _values(_with_logicals_as_text(frame))
                 if kind == ".csv":
-                    csv.writer(file).writerows(map(_defuse, row) for row in rows)
+                    csv.writer(file).writerows(map(defused, row) for row in rows)
                 else:
                     # csv quotes a carriage return only if its own lines end with one.
                     lines = SimpleNamespace(write=lambda line: file.write(f"{line[:-2]}\n"))
@@ -61,12 +59,6 @@ def _with_logicals_as_text(frame: pd.DataFrame) -> pd.DataFrame:
     for name in frame.select_dtypes(["bool", "boolean"]):
         frame[name] = frame[name].map({True: "TRUE", False: "FALSE"})
     return frame
-
-
-def _defuse(cell: Any) -> Any:
-    """Keep a spreadsheet from running text as a formula."""
-    is_formula = isinstance(cell, str) and len(cell) > 1 and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
-    return f"'{cell}" if is_formula else cell
 
 
 def _values(frame: pd.DataFrame) -> list[list[Any]]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import regex
 
+from ..cells import visible
 from ..errors import InputError
 from ..loading import plain_backend
 
@@ -39,9 +40,8 @@ def join_words(
 
     No space goes before closing punctuation or a clitic, after opening punctuation, or inside an unspaced script.
     """
-    cleaned = [
-        (i, word) for i, raw in enumerate(words) if (word := " ".join(unicodedata.normalize("NFC", raw).split()))
-    ]
+    normalised = (" ".join(unicodedata.normalize("NFC", visible(word)).split()) for word in words)
+    cleaned = [(index, word) for index, word in enumerate(normalised) if word]
     for word in (word for _, word in cleaned if len(word) > MAX_WORD):
         raise InputError(f"The word {word[:30]!r}… is longer than the limit of {MAX_WORD:,} characters.")
     gaps = _gaps([word for _, word in cleaned]) if separator is None else repeat(separator)

@@ -29,8 +29,10 @@ Example = dict[str, Any]
 
 def text_columns(table: Table, text: str | None, pair: str | None) -> list[str]:
     """The column of the texts, and that of their pairs if there is one."""
+    if text is None and pair is None and {"question", "sentence"} <= set(map(column_key, table.columns)):  # QNLI
+        return [table.require(name, [], "--text-column") for name in ("question", "sentence")]
     first = table.require(text, TEXT_COLUMNS, "--text-column")
-    usual = PAIRS.get(column_key(first))
+    usual = {column_key(name): second for name, second in PAIRS.items()}.get(column_key(first))
     second = table.find(pair, [usual] if usual else [], "--pair-column")
     return [first] if second is None else [first, second]
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..cells import cells_as_text
 from ..errors import InputError
 from ..files import check_output, require_file
 from ..loading import load_config
@@ -17,12 +18,11 @@ from ..table_reader import Table, read_texts
 from .classification import DIAGNOSTICS, classify, is_multi_label
 from .encoding import LABEL_COLUMNS
 from .geometry import attention_by_distance, geometry, prediction_vectors
-from .labels import MISSING_LABELS, label_targets, parse_labels
+from .labels import MISSING_LABELS, label_targets, read_labels
 from .predictions import Predictor, colour_by_budget, explained_rows
 from .report import Report
 from .settings import InspectOptions, PredictOptions
 from .surprisal_tables import load_scorer, with_one_window
-from .word_tables import cells_as_text
 
 SAMPLE = (
     "The keys that the old man had left on the table in the kitchen were gone by the morning, and nobody in the house "
@@ -199,12 +199,14 @@ def _classifiers(report: Report, names: list[str], texts: list[str], options: In
             layers.append(
                 {"model": name, "layer": layer} | {kind: means[f"{kind}_layer_{layer}"] for kind in DIAGNOSTICS}
             )
-        if options.data and (column := predictor.table.find(options.label_column, LABEL_COLUMNS, "--label-column")):
-            rows = [parse_labels(cell, options.label_separator) for cell in frame[column]]
+        chosen = options.label_column, options.label_separator
+        if options.data and (labels := read_labels(predictor.table, frame, predictor.columns, *chosen)):
+            rows = [row or () for row in labels.rows]
             known = [
                 index
-                for index, row in enumerate(rows)
-                if row and (row[0] in predictor.names or row[0] not in (*MISSING_LABELS, "-1"))
+                for index, row in enumerate(labels.rows)
+                if row is not None
+                and (not row or row[0] in predictor.names or row[0].casefold() not in (*MISSING_LABELS, "-1"))
             ]
             if known:
                 truth = label_targets(

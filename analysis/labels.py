@@ -3,15 +3,22 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from ..cells import as_text
 from ..errors import InputError
+from ..table_reader import Table
+from .encoding import LABEL_COLUMNS
 
-MISSING_LABELS = ("NA", "NaN", "#N/A")
+MISSING_LABELS = ("na", "n/a", "#n/a", "nan", "null", "<na>")  # in any case
+_ITEM = r"""'([^']*)'|"([^"]*)"|(-?[\d.]+|True|False|true|false)"""
+_PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_ITEM})(?:[,\s]+|(?=\])))*\]")  # as pandas, NumPy and JSON print one
+_FLAGS = {"0": False, "1": True, "false": False, "true": True}
 Labels = tuple[str, ...]  # those of one row
 
 
@@ -24,6 +31,49 @@ def parse_labels(cell: Any, separator: str | None = None) -> Labels:
     parts = cell if is_list(cell) else as_text(cell).split(separator) if separator else [cell]
     names = (re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(as_text(part).split())) for part in parts)
     return tuple(name for name in names if name)
+
+
+def _unprinted(cell: Any) -> Any:
+    if isinstance(cell, str) and _PRINTED_LIST.fullmatch(cell.strip()):
+        return ["".join(groups) for groups in re.findall(_ITEM, cell)]
+    return cell
+
+
+def _flags(cells: Iterable[Any]) -> list[bool | None]:
+    """Each cell as yes or no, or None if it is neither."""
+    return [_FLAGS.get(re.sub(r"\.0*$", "", as_text(cell).strip().lower())) for cell in cells]
+
+
+class LabelReading(NamedTuple):
+    rows: list[Labels | None]  # None for a row that was not labelled, and () for one to which no label applies
+    multi_label: bool
+    source: str  # the column or columns
+
+
+def read_labels(
+    table: Table, frame: pd.DataFrame, texts: Collection[str], chosen: str | None, separator: str | None
+) -> LabelReading | None:
+    """The one step that decides what a table's labels are, or None if it has none. `texts` are its text columns."""
+    column = table.find(chosen, LABEL_COLUMNS, "--label-column")
+    if column is None:
+        flags = {name: _flags(frame[name]) for name in table.columns if name not in texts}
+        flags = {name: values for name, values in flags.items() if None not in values}
+        if len(flags) < 2 or frame.empty:
+            return None
+        return LabelReading(_applying(list(flags), zip(*flags.values(), strict=True)), True, ", ".join(map(str, flags)))
+
+    cells = [_unprinted(cell) for cell in frame[column]]
+    lists = [_flags(cell) for cell in cells if is_list(cell)]
+    lengths = set(map(len, lists))
+    if len(lengths) == 1 and min(lengths) >= 2 and not any(None in row for row in lists):  # multi-hot
+        applying = iter(_applying([str(index) for index in range(min(lengths))], lists))
+        return LabelReading([next(applying) if is_list(cell) else None for cell in cells], True, column)
+    rows = [parse_labels(cell, separator) or (() if is_list(cell) else None) for cell in cells]
+    return LabelReading(rows, bool(lists) or separator is not None, column)
+
+
+def _applying(names: list[str], rows: Iterable[Sequence[bool | None]]) -> list[Labels | None]:
+    return [tuple(str(name) for name in compress(names, row)) for row in rows]
 
 
 def label_key(name: str) -> str:

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from ..cells import MISSING, numbers
+from ..cells import MISSING, cells_as_text, numbers
 from ..errors import InputError
 from ..messages import log
 from ..table_reader import Table
 from .settings import ReadingTimeOptions
-from .word_tables import cells_as_text
 
 FIRST_FIXATION_COLUMNS = ("ia_first_fixation_duration", "first_fixation_duration", "first_fixation", "ffd")
 FIRST_FIXATION_MS = (100, 2000)

@@ -39,6 +39,14 @@ class Predictor:
             raise InputError("This model was trained on pairs of texts. Name the second column with --pair-column.")
         if pairs is False and options.pair_column is None:
             del self.columns[1:]
+        texts_named = " and ".join(map(str, self.columns))
+        log.info(
+            "Reading %s (texts: %s), for the labels %s on %s.",
+            self.table.name,
+            texts_named,
+            [*self.names[:20]],
+            model.device,
+        )
         if config.num_labels == 1:
             raise InputError("This model has one output, so it is a regression and has no labels to predict.")
 

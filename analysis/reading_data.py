@@ -1,24 +1,25 @@
 """A table of reading times, aligned with the predictors of each of its words."""
 
-import math
 from collections.abc import Iterator, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import regex
 
-from ..cells import numbers
+from ..cells import cells_as_text, numbers, visible
 from ..errors import InputError
 from ..messages import log
-from ..table_reader import Source, Table, column_key
-from . import paper_exclusions
+from ..table_reader import Source, Table
+from . import measures, paper_exclusions
 from .settings import ReadingTimeOptions
-from .word_tables import WordColumns, cells_as_text, describe, rebuild
+from .word_roles import TEXT_COLUMNS, WORD_NAMES, checked_roles, named_roles, refuse_one_word_of_each_sentence
+from .word_tables import OMITTED, WordColumns, describe, rebuild
 
-TIME_COLUMNS = ("time", "rt", "reading_time")
-_ENDS_SENTENCE = regex.compile(r"""(?<!^(Mr|Mrs|Ms|Dr|St|Prof|\p{Lu}))[.!?。！？]["'\p{Pe}\p{Pf}]*$""")
+TIME_COLUMNS = ("time", "rt", "reading_time", "mean_item_rt")
+_FINAL_MARK = regex.compile(r"""[.!?。！？]["'\p{Pe}\p{Pf}]*$""")
+_ABBREVIATION = regex.compile(r"\p{P}*(Mr|Mrs|Ms|Dr|St|Prof|(?!I)\p{Lu}|(\p{L}\.)+\p{L})\.")  # a title, J., U.S., e.g.
+_LOWER_CASE = regex.compile(r"\p{P}*\p{Ll}")
 _PUNCTUATED = regex.compile(r"^\p{P}|\p{P}$")
 
 
@@ -31,22 +32,30 @@ class ReadingData:
         word_of_row: for each row of the table, its word's index in `words`.
     """
 
-    def __init__(self, source: Source, options: ReadingTimeOptions) -> None:
+    def __init__(self, source: Source, options: ReadingTimeOptions, needs_context: bool = True) -> None:
         self.options = options
-        table = Table(source, options.time_column or [options.word_column or "word", *TIME_COLUMNS], options)
-        columns = WordColumns.of(table, options, needs_word=options.stimuli is None)
+        word_names = [options.word_column] if options.word_column else WORD_NAMES
+        table = Table(source, options.time_column or [*word_names, *TIME_COLUMNS], options)
+        columns = named_roles(table, options, needs_word=options.stimuli is None)
         names = [table.require(name, TIME_COLUMNS, "--time-column") for name in options.time_column or [None]]  # type: ignore[list-item]
         self.table, self.frame = table, _rows_of(table)
-        self.times = {name: numbers(self.frame[name], options.decimal).to_numpy() for name in names}
+        if needs_context and options.word_column is None and options.stimuli is None:
+            refuse_one_word_of_each_sentence(table, self.frame, str(columns.word))
+        columns = checked_roles(columns, self.frame, options)
+        self.times = {
+            name: measures.milliseconds(numbers(self.frame[name], options.decimal), options) for name in names
+        }
         self.participants = np.zeros(len(self.frame), int)
         if columns.participant is not None:
             self.participants = pd.factorize(cells_as_text(self.frame[columns.participant], required=True))[0]
         self.has_participants = bool(self.participants.max() > 0)
         self.lags = options.lags if options.lags is not None else 2 if self.has_participants else 3
-        self.log_times = self.has_participants if options.log_times is None else options.log_times
+        self.log_times = options.log_times
+        if self.log_times is None:
+            self.log_times = self.has_participants and options.time_unit != "other"
 
         if options.stimuli is None:
-            self.texts, self.word_of_row = rebuild(self.frame, columns)
+            self.texts, self.word_of_row = rebuild(self.frame, columns, needs_context)
             self._sources = [(table, self.frame, self.word_of_row)]
         else:
             self._use_stimuli(options.stimuli, table, columns)
@@ -60,27 +69,29 @@ class ReadingData:
             row_words, times = self._all_words()[self.word_of_row], pd.DataFrame(self.times)
             self._before_lags += paper_exclusions.before_lags(table, self.frame, row_words, times, options)
         readers = f"{self.participants.max() + 1} participants" if self.has_participants else "word means"
+        frequencies = options.frequency_column or f"wordfreq's {options.language or 'en'}"
+        roles = f"{columns.described()}; times: {', '.join(names)}; frequencies: {frequencies}"
+        log.info("Reading %s (%s). It starts: %r.", table.name, roles, " ".join(self.texts[0][:8]))
         log.info("Read %d texts with %s words, as %s.", len(self.texts), f"{len(self.words):,}", readers)
         self.surprisals: list[str] = []
         for name in options.surprisal_column:
-            self.add_surprisal(name, self._word_values(name) / (math.log(2) if self._unit(name) == "nats" else 1))
+            self.add_surprisal(name, measures.bits(name, self._word_values(name), self._stated_units(name), options))
 
-    def _unit(self, name: str) -> str:
-        """Of a column of ready surprisals. Our own tables state theirs."""
+    def _stated_units(self, name: str) -> set[str]:
+        """What a table that `surprisal` wrote says of one of its columns."""
         stated: set[str] = set()
         for table, frame, _ in self._sources:
             column = table.find(None, ["surprisal_unit"], "a table with one such column")
-            if column is not None and column_key(name) in ("surprisal", "surprisal_uncorrected"):
+            if column is not None and name.casefold() in ("surprisal", "surprisal_uncorrected"):
                 stated |= set(cells_as_text(frame[column])) & {"bits", "nats"}
-        units = stated | ({self.options.unit} if self.options.unit else set())
-        if len(units) > 1:
-            raise InputError(f"Column 'surprisal_unit' and --unit give {name!r} both in bits and in nats.")
-        return units.pop() if units else "nats" if "nats" in name.lower() else "bits"
+        return stated
 
     def _use_stimuli(self, path: str, table: Table, columns: WordColumns) -> None:
         if columns.position is None:
             raise InputError("With --stimuli, the reading times need a --position-column.")
-        stimuli = Table(path, [self.options.word_column or "word"], self.options)
+        stimuli = _as_words(
+            Table(path, [self.options.word_column or "word", *TEXT_COLUMNS], self.options), self.options
+        )
         find = stimuli.require
         theirs = WordColumns(
             find(self.options.word_column, ["word"], "--word-column"),
@@ -125,12 +136,17 @@ class ReadingData:
         return by_word.first().reindex(range(sum(map(len, self.texts)))).to_numpy()
 
     def _describe_words(self) -> pd.DataFrame:
-        words, name = self._all_words(), self.options.frequency_column
+        words, name = np.array(list(map(visible, self._all_words())), object), self.options.frequency_column
         frame = pd.DataFrame({"text": np.repeat(np.arange(len(self.texts)), [len(text) for text in self.texts])})
         frame["length"] = [len(regex.findall(r"\X", word)) for word in words]  # characters as a reader counts them
-        frame["frequency"] = self._word_values(name) if name else _zipf(words, self.options.language)
+        frame["frequency"] = (
+            self._word_values(name) if name else measures.zipf_frequencies(words, self.options.language)
+        )
+        frame.loc[words == OMITTED, "frequency"] = np.nan  # so that no lag crosses it
         frame["punctuated"] = [bool(_PUNCTUATED.search(word)) for word in words]
-        frame["ends"] = [bool(_ENDS_SENTENCE.search(word)) for word in words]
+        frame["ends"] = [
+            ends for _, text in pd.Series(words).groupby(frame.text) for ends in _sentence_ends(text.tolist())
+        ]
         frame = frame[frame.length > 0]  # a blank word is no word, so lags pass over it
         sentences = frame.groupby(frame.groupby("text").ends.shift(fill_value=True).cumsum())
         frame["sentence_position"] = sentences.cumcount() + 1
@@ -179,8 +195,10 @@ class ReadingData:
         options = self.options
         yield from self._before_lags
         yield "no time", np.isnan(times)
-        if self.log_times:
+        if self.log_times or (options.time_unit != "other" and not options.keep_zero_times):
             yield "time of 0 or less", times <= 0
+        elif options.time_unit != "other":
+            yield "time below 0", times < 0
         if options.min_time is not None:
             yield f"time below {options.min_time:g}", times < options.min_time
         if options.max_time is not None:
@@ -194,6 +212,17 @@ class ReadingData:
             yield paper_exclusions.after_lags(predictors[[f"surprisal_{name}_lag0" for name in self.surprisals]])
 
 
+def _as_words(table: Table, options: ReadingTimeOptions) -> Table:
+    """A table with a word a row, out of one that may have a sentence or a text a row."""
+    if table.find(options.word_column, ["word"], "--word-column"):
+        return table
+    column, rows = table.require(None, TEXT_COLUMNS, "--word-column"), _rows_of(table)
+    words = rows.drop(columns=column).assign(word=cells_as_text(rows[column]).str.split()).explode("word")
+    split = Table(words.dropna(subset="word"), ["word"], options)
+    split.name = table.name
+    return split
+
+
 def _rows_of(table: Table) -> pd.DataFrame:
     frame = table.frame()
     if frame.empty:
@@ -201,15 +230,11 @@ def _rows_of(table: Table) -> pd.DataFrame:
     return frame
 
 
-def _zipf(words: np.ndarray, language: str) -> list[float]:
-    import wordfreq
-
-    if language not in (languages := wordfreq.available_languages()):
-        raise InputError(
-            f"wordfreq has no language {language!r}, only {', '.join(sorted(languages))}. "
-            "Pass one of these as --language, or a --frequency-column."
-        )
-    try:
-        return list(map(cache(lambda word: wordfreq.zipf_frequency(word, language)), words))
-    except ImportError as error:
-        raise InputError(f"Frequencies in {language!r} need `pip install 'wordfreq[cjk]'`.") from error
+def _sentence_ends(words: list[str]) -> list[bool]:
+    """Whether each word ends a sentence. In a text with capitals, the next must not start in lower case."""
+    has_capitals = any(word != word.lower() for word in words)
+    goes_on = [has_capitals and bool(_LOWER_CASE.match(word)) for word in words[1:]] + [False]
+    return [
+        bool(_FINAL_MARK.search(word)) and not _ABBREVIATION.fullmatch(word) and not lower
+        for word, lower in zip(words, goes_on, strict=True)
+    ]

@@ -54,7 +54,7 @@ def reading_times(
     names = [*settings.surprisal_column, *(name for name, _ in named)]
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"{twice[0]} is given twice.")
-    reading = ReadingData(data, settings)
+    reading = ReadingData(data, settings, needs_context=bool(named))
     methods = _add_surprisals(reading, dict(named)) if named else {}
 
     baseline = reading.baseline()

@@ -8,6 +8,7 @@ from ..errors import InputError
 from ..options import Count, LoadingOptions, NotNegative, Seed, Whole, doc, field_name
 
 MAX_SAMPLES = 100_000
+MAX_LAGS = 20
 PAPER_CONVENTION = {"start_token": False, "boundary_correction": False, "stride": 1, "word_separator": " "}
 PAPER_WINDOW = 511
 # A classifier's metrics, and whether more of each is better.
@@ -57,6 +58,9 @@ class WordTableOptions(ScoringOptions, kw_only=True, frozen=True):
     text_id_column: Annotated[list[str], doc("Columns that together identify a text. The default is text_id.")] = []
     position_column: Annotated[str | None, doc("Column of a word's place in its text. The default is position.")] = None
     participant_column: Annotated[str | None, doc("Column of the participant, if words repeat for each.")] = None
+    trust_row_order: Annotated[bool, doc("Take the rows as whole texts in order, whatever other columns suggest.")] = (
+        False
+    )
     word_separator: Annotated[
         str | None, doc("What stands between all rows. By default a space, except at punctuation and unspaced scripts.")
     ] = None
@@ -71,18 +75,26 @@ class SurprisalOptions(WordTableOptions, kw_only=True, frozen=True):
 
 
 class ReadingTimeOptions(WordTableOptions, kw_only=True, frozen=True):
-    time_column: Annotated[list[str], doc("Columns of reading times in ms. The default is time or rt.")] = []
-    stimuli: Annotated[str | None, doc("Table with every word of the texts, if the data omits some.")] = None
+    time_column: Annotated[list[str], doc("Columns of reading times. The default is time or rt.")] = []
+    stimuli: Annotated[str | None, doc("Table with every word or sentence of the texts, if the data omits some.")] = (
+        None
+    )
     surprisal_column: Annotated[list[str], doc("Columns of ready surprisals, beside or instead of models.")] = []
     unit: Annotated[
         Literal["bits", "nats"] | None,
         doc("Unit of ready surprisals. The default is bits, unless the name has 'nats'."),
     ] = None
     frequency_column: Annotated[str | None, doc("Column of (log) frequencies, instead of wordfreq's.")] = None
-    language: Annotated[str, doc("Language of wordfreq's frequencies.")] = "en"
-    lags: Annotated[Whole | None, doc("Earlier words that predict a time. The default is 3; 2 with participants.")] = (
-        None
-    )
+    log_probabilities: Annotated[bool, doc("The ready columns hold log probabilities, not surprisals.")] = False
+    language: Annotated[str | None, doc("Language of wordfreq's frequencies. English is recognised.")] = None
+    lags: Annotated[
+        Annotated[int, Meta(ge=0, le=MAX_LAGS)] | None,
+        doc("Earlier words that predict a time. The default is 3; 2 with participants."),
+    ] = None
+    time_unit: Annotated[
+        Literal["ms", "s", "other"] | None, doc("Unit of the times. Logarithms and residuals are other.")
+    ] = None
+    keep_zero_times: Annotated[bool, doc("Fit times of 0, as for words that are skipped.")] = False
     log_times: Annotated[bool | None, doc("Model log times. This is the default with participants.")] = None
     min_time: Annotated[NotNegative | None, doc("Exclude shorter times.")] = None
     max_time: Annotated[NotNegative | None, doc("Exclude longer times.")] = None

@@ -11,18 +11,18 @@ import pandas as pd
 from scipy import sparse
 from transformers import AutoModelForCausalLM
 
-from ..cells import as_text
+from ..cells import as_text, cells_as_text, visible
 from ..errors import InputError
 from ..loading import hub_commit, load_config, model_and_tokenizer
 from ..messages import log
-from ..table_reader import Table, Texts, text_table
+from ..table_reader import Table, Texts, column_key, text_table
 from ..table_writer import with_columns
 from .model_traits import window_size
 from .scoring import Scorer, TextScores
 from .settings import ScoringOptions, SurprisalOptions
-from .word_tables import CHUNK, WordColumns, cells_as_text, rebuild, whole_text_chunks
+from .word_roles import TEXT_COLUMNS, WORD_NAMES, checked_roles, named_roles, refuse_one_word_of_each_sentence
+from .word_tables import CHUNK, WordColumns, rebuild, whole_text_chunks
 
-TEXT_COLUMNS = ("text", "sentence")
 Columns = dict[str, np.ndarray]
 Settings = TypeVar("Settings", bound=ScoringOptions)
 
@@ -40,9 +40,10 @@ def surprisal_chunks(model: Any, texts: Texts, tokenizer: Any = None, **options:
     """`surprisal`, a chunk of texts at a time."""
     settings = SurprisalOptions.parse(options)
     chosen = settings.word_column or settings.text_column
-    table = text_table(texts, [chosen] if chosen else ["word", *TEXT_COLUMNS], settings)
-    if settings.text_column is None and table.find(settings.word_column, ["word"], "--word-column"):
-        columns, by_word = WordColumns.of(table, settings), True
+    table = text_table(texts, [chosen] if chosen else [*WORD_NAMES, *TEXT_COLUMNS], settings)
+    has_words = settings.word_column or not {*map(column_key, WORD_NAMES)}.isdisjoint(map(column_key, table.columns))
+    if settings.text_column is None and has_words:
+        columns, by_word = named_roles(table, settings), True
         chunks = whole_text_chunks(table, columns)
     else:
         columns, by_word = WordColumns("word", ["text_id"], "position", None), False
@@ -54,12 +55,18 @@ def surprisal_chunks(model: Any, texts: Texts, tokenizer: Any = None, **options:
     scorer = None
     for frame in chunks:
         if by_word:
+            if settings.word_column is None and scorer is None:
+                refuse_one_word_of_each_sentence(table, frame, str(columns.word))
+            columns = checked_roles(columns, frame, settings)
             words, rows = rebuild(frame, columns)
             frame = table.typed(frame)
         else:
             cuts = np.flatnonzero(frame["position"] == 1)[1:]
             words, rows = [part.tolist() for part in np.split(frame["word"].to_numpy(), cuts)], np.arange(len(frame))
-        scorer = scorer or load_scorer(model, tokenizer, settings, settings.entropy)
+        if scorer is None:
+            roles = columns.described() if by_word else "a text a row"
+            log.info("Reading %s (%s). It starts: %r.", table.name, roles, " ".join(words[0][:8]))
+            scorer = load_scorer(model, tokenizer, settings, settings.entropy)
         corrected = settings.boundary_correction and settings.level == "word"
         method = scorer.method() | {"boundary_correction": corrected, "unit": settings.unit}
         scored = _Chunk(frame, words, rows, settings).table(scorer, columns, region, by_word)
@@ -100,7 +107,7 @@ def _split_into_words(table: Table, column: str) -> Iterator[pd.DataFrame]:
         return with_columns(frame, {"position": places, "word": pd.Series(words, dtype=object)})
 
     for number, row in enumerate(table.rows(), 1):
-        found = as_text(row[index]).split() or [""]
+        found = [word for word in as_text(row[index]).split() if visible(word)] or [""]
         rows += [row] * len(found)
         ids += [number] * len(found)
         words += found

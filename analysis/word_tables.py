@@ -7,22 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..cells import Row, as_text, numbers
+from ..cells import Row, as_text, cells_as_text, numbers
 from ..errors import InputError
-from ..messages import log
 from ..table_reader import Table
-from .settings import WordTableOptions
+from .settings import MAX_LAGS
 
-PARTICIPANT_COLUMNS = (
-    "participant",
-    "participant_id",
-    "subject",
-    "subject_id",
-    "subjectid",
-    "participantid",
-    "subj",
-    "workerid",
-)
+OMITTED = "\ufffc"  # stands for a word that the table omits
 CHUNK = 20_000  # rows
 
 
@@ -37,19 +27,16 @@ class WordColumns:
     text_id: list[str]
     position: str | None
     participant: str | None
+    counts_through: bool = False  # whether the position goes on from text to text, instead of starting again
 
-    @classmethod
-    def of(cls, table: Table, options: WordTableOptions, needs_word: bool = True) -> "WordColumns":
-        find_word = table.require if needs_word else table.find
-        text_id = [table.find(name, ["text_id"], "--text-id-column") for name in options.text_id_column or [None]]  # type: ignore[list-item]
-        if text_id == [None]:
-            log.warning("%s has no column text_id, so all its rows are one text. See --text-id-column.", table.name)
-        return cls(
-            find_word(options.word_column, ["word"], "--word-column"),
-            [name for name in text_id if name is not None],
-            table.find(options.position_column, ["position"], "--position-column"),
-            table.find(options.participant_column, PARTICIPANT_COLUMNS, "--participant-column"),
-        )
+    def described(self) -> str:
+        roles = {
+            "words": self.word,
+            "texts": " and ".join(map(str, self.text_id)) or "all rows as one",
+            "order": self.position or "that of the rows",
+            "readers": self.participant,
+        }
+        return "; ".join(f"{role}: {name}" for role, name in roles.items() if name)
 
     def text_names(self, frame: pd.DataFrame) -> pd.Series:
         """The text of each row, as a string."""
@@ -70,23 +57,17 @@ class WordColumns:
             raise InputError(
                 f"Column {self.position!r} holds {frame[self.position][wrong].iloc[0]!r}, not a whole number."
             )
+        if self.counts_through:
+            places = places - places.groupby(self.text_names(frame)).transform("min") + 1
         return places.astype(int)
-
-
-def cells_as_text(column: pd.Series, required: bool = False) -> pd.Series:
-    codes, cells = pd.factorize(column, use_na_sentinel=False)
-    texts = pd.Series(np.array([as_text(cell).strip() for cell in cells], object)[codes], column.index, dtype=object)
-    if required and (texts == "").any():
-        raise InputError(f"Column {column.name!r} is empty in data row {(texts == '').idxmax() + 1}. Fill it in.")
-    return texts
 
 
 def describe(name: str) -> str:
     return f"text {name.replace(chr(31), ', ')!r}" if name else "the text"
 
 
-def rebuild(frame: pd.DataFrame, columns: WordColumns) -> Texts:
-    """The texts of a word table. A gap, or two words at one place, is an error: either would give a wrong context."""
+def rebuild(frame: pd.DataFrame, columns: WordColumns, needs_context: bool = True) -> Texts:
+    """The texts of a word table. Two words at one place are an error, and so is a gap if the context is needed."""
     codes, names = pd.factorize(columns.text_names(frame))
     places = pd.DataFrame(
         {"text": codes, "place": columns.positions(frame), "word": cells_as_text(frame[columns.word])}
@@ -99,16 +80,23 @@ def rebuild(frame: pd.DataFrame, columns: WordColumns) -> Texts:
             "If these are different texts, name all the columns that identify one with --text-id-column."
         )
     expected = distinct.groupby("text").cumcount() + min(distinct.place.min(), 1)
-    if (gaps := distinct.place != expected).any():
+    if needs_context and (gaps := distinct.place != expected).any():
         raise InputError(
             f"No row has position {expected[gaps].iloc[0]} of {describe(names[distinct.text[gaps].iloc[0]])}, so the "
             "context of later words is unknown. Positions count from 0 or 1 in each text. `reading-times` can take "
             "the whole texts from --stimuli."
         )
-    words = [part.tolist() for part in np.split(distinct.word.to_numpy(), np.flatnonzero(np.diff(distinct.text)) + 1)]
+    # Each word comes after as many placeholders as the table omits words there, as far as a lag can reach.
+    omitted = (distinct.place - expected).groupby(distinct.text).diff().fillna(distinct.place - expected)
+    room = omitted.clip(0, MAX_LAGS).to_numpy(int) + 1
+    index = room.cumsum() - 1
+    all_words = np.array([OMITTED] * (index[-1] + 1), object)
+    all_words[index] = distinct.word
+    starts = np.flatnonzero(np.diff(distinct.text.to_numpy().repeat(room))) + 1
+    words = [part.tolist() for part in np.split(all_words, starts)]
     for name, text in zip(names, words, strict=True) if columns.position is None else ():
         _refuse_repetition(name, text)
-    return Texts(words, places.groupby(["text", "place"]).ngroup().to_numpy())
+    return Texts(words, index[places.groupby(["text", "place"]).ngroup().to_numpy()])
 
 
 def _refuse_repetition(name: str, words: list[str]) -> None:

@@ -94,14 +94,14 @@ def test_ctrl_c_prints_no_traceback(tmp_path):
         assert process.stderr.read().strip() == "Interrupted." and process.wait() == 130
 
 
-def test_a_closed_pipe_prints_nothing(tmp_path, classifier_folder):
+def test_a_closed_pipe_prints_no_error(tmp_path, classifier_folder):
     reviews(5000).to_csv(tmp_path / "a.csv")
     with subprocess.Popen(
         [COMMAND, "predict", classifier_folder, tmp_path / "a.csv"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as process:
         assert process.stdout.readline().endswith(b"label\tscore\n")
         process.stdout.close()
-        assert process.stderr.read() == b""
+        assert [line.split()[0] for line in process.stderr] == [b"Reading"]
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,9 @@ def simulate(seed, effect, participants=8, texts=6, length=30):
 )
 def test_published_gains(corpora, name, rows, expected, margin):
     options = {"time_column": "time", "surprisal_column": "gpt2_nats", "frequency_column": "unigram_surprisal"}
-    (fit,) = reading_times([], corpora / "reading" / f"{name}.tsv", **options).results.itertuples()
+    (fit,) = reading_times(
+        [], corpora / "reading" / f"{name}.tsv", keep_zero_times=True, **options
+    ).results.itertuples()
     assert fit.rows == rows and fit.delta_ll == pytest.approx(expected, abs=margin)
 
 
@@ -85,6 +87,7 @@ def test_lags_stay_in_their_text_and_come_before_exclusions():
     fit = reading_times([], rows, **READY, lags=2, max_time=3000, fold_by="text", folds=3)
     assert dict(fit.exclusions[["reason", "rows"]].values) == {
         "no time": 6,
+        "time of 0 or less": 0,
         "time above 3000": 1,
         "no predictor at some lag": 12,
     }
@@ -95,7 +98,12 @@ def test_lags_stay_in_their_text_and_come_before_exclusions():
 def test_sentence_edges_punctuation_and_wordfreq():
     words = ["Mr.", "Lee", "saw", "the", "dog,", "too.", "It", "ran", "off"]
     rows = pd.DataFrame(
-        {"text_id": np.repeat(range(20), 9), "word": words * 20, "bits": np.arange(180) % 7, "rt": np.arange(180) % 11}
+        {
+            "text_id": np.repeat(range(20), 9),
+            "word": words * 20,
+            "bits": np.arange(180) % 7,
+            "rt": 300 + np.arange(180) % 11,
+        }
     )
     fit = reading_times(
         [], rows, surprisal_column="bits", lags=0, exclude_sentence_edges=True, exclude_punctuation=True

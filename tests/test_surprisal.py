@@ -234,7 +234,7 @@ def test_tables_that_would_give_a_wrong_context_are_refused(plain, items):
         (items.drop(0), "condition", "No row has position 1 of text 'a'"),
         (items.drop(columns="position").assign(subject=items.index % 2), "condition", "--position-column"),
         (items.assign(condition=items.condition.where(items.position == 1)), "condition", "empty in data row 2"),
-        (pd.concat([items] * 3).drop(columns="position"), "condition", "the same 4 words come 3 times"),
+        (pd.concat([items[:4]] * 3).drop(columns="position"), "condition", "the same 4 words come 3 times"),
         (items.assign(word="x" * 10_001), "condition", "limit of 10,000"),
     ):
         with pytest.raises(InputError, match=message):

@@ -44,6 +44,11 @@ def read(path, content=None, **options):
         "header.tsv": BARE.replace("word\ttime", " Word \tTIME\t", 1).replace("\nNA", "\n\n\t\nNA"),
         "one word title.csv": "Word\n" + FRAME.to_csv(index=False),
         "wrapped header.csv": FRAME.assign(**{"Rating\n(1-5)": 1})[["word", "Rating\n(1-5)", "time"]].to_csv(),
+        "unicode.txt": BARE.encode("utf-16"),
+        "row names.tsv": "word\ttime\n" + "".join(f"{t}\t{w}\t{t}\n" for w, t in ROWS),
+        "write.table.txt": '"word" "time"\n'
+        + "".join(f'"{t}" "{w.replace(chr(34), chr(92) + chr(34))}" {t}\n' for w, t in ROWS),
+        "array.json": FRAME.to_json(orient="records", indent=1),
         "a.TSV.gz": gzip.compress(BARE.encode()),
         "a.jsonl": FRAME.to_json(orient="records", lines=True) + "\n",
     }.items(),
@@ -78,9 +83,7 @@ def test_bare_marks_that_happen_to_pair_up_are_still_text(tmp_path, words):
         ('word\ttime\n"Well,"\t1\n', "--quoting", {"quoting": "none"}),
         ('word,time\n"Why,1\nso,2\n', "--quoting none", {"quoting": "none"}),
         ('word,time\n"Why,1\nso",2\n', "--quoting", {"quoting": "none"}),
-        ("word,time\na,1\n".encode("utf-16"), "--encoding", {"encoding": "utf-16le"}),
         ("word,time\ncafé,1\n".encode("cp1252"), "--encoding", {"encoding": "cp1252"}),
-        ("word,time\na,1\n".encode("utf-16"), "--encoding", {"encoding": "utf-16"}),
     ],
 )
 def test_an_unclear_file_names_the_option_that_settles_it(tmp_path, content, message, options):
@@ -128,7 +131,7 @@ def test_workbooks_with_a_title_and_several_sheets(tmp_path):
         (["312,5", "359,386", "1.204,25"], [312.5, 359.386, 1204.25]),
         (["1,204.5", "1,300"], [1204.5, 1300]),
         (["0,125", "1 204,5", "−2"], [0.125, 1204.5, -2]),
-        (["359.386"], [359.386]),
+        (["359.386", "360", "-Inf"], [359.386, 360, math.nan]),
     ],
 )
 def test_numbers(cells, expected):
@@ -138,23 +141,27 @@ def test_numbers(cells, expected):
 def test_unclear_numbers():
     with pytest.raises(InputError, match="--decimal"):
         numbers(pd.Series(["1,204", "300"]))
+    with pytest.raises(InputError, match="may mark thousands"):
+        numbers(pd.Series(["1.204", "873", "640"]))
+    assert numbers(pd.Series(["1.204", "873"]), ",").tolist() == [1204, 873]
     assert numbers(pd.Series(["1,204"]), ",")[0] == 1.204
-    for cells in (["fast"], ["1.5", "2,5"], ["inf"]):
+    for cells in (["fast"], ["1.5", "2,5"]):
         with pytest.raises(InputError, match="not a number"):
             numbers(pd.Series(cells))
 
 
-@pytest.mark.parametrize("suffix", ["tsv", "tsv.gz", "jsonl", "parquet", "xlsx"])
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "tsv.gz", "jsonl", "parquet", "xlsx"])
 def test_output_keeps_words_exactly(tmp_path, suffix):
     write_table([FRAME[:4], FRAME[4:]], tmp_path / f"a.{suffix}")
     assert read(tmp_path / f"a.{suffix}") == ROWS
 
 
 def test_spreadsheets_get_no_formulas(tmp_path):
-    frame = pd.DataFrame({"word": ["=1+1", "@x", "-a", "-1.5"], "time": "1"})
+    frame = pd.DataFrame({"word": ["=1+1", "@x", "-a", "-1.5", "'--"], "time": "1"})
     write_table(frame, tmp_path / "a.csv")
     write_table(frame, tmp_path / "a.xlsx")
-    assert [word for word, _ in read(tmp_path / "a.csv")] == ["'=1+1", "'@x", "'-a", "-1.5"]
+    assert pd.read_csv(tmp_path / "a.csv").word.tolist() == ["'=1+1", "'@x", "'-a", "-1.5", "''--"]
+    assert [word for word, _ in read(tmp_path / "a.csv")] == frame.word.tolist()
     assert openpyxl.load_workbook(tmp_path / "a.xlsx").active["A2"].data_type == "s"
 
 

@@ -5,7 +5,7 @@ import datasets
 import pandas as pd
 import pytest
 import torch
-from support import CLASSIFIER_OPTIONS, LM_OPTIONS, MINILM, cli, flags, prose, reviews, torchrun
+from support import CLASSIFIER_OPTIONS, LM_OPTIONS, MINILM, TESTS, cli, flags, prose, reviews, torchrun
 from transformers import (
     AutoModel,
     AutoModelForSequenceClassification,
@@ -21,7 +21,7 @@ from cogformers.train import corpus, train_classifier, train_lm
 from cogformers.train.labelled import LabelledData
 from cogformers.train.settings import ClassifierOptions, LMOptions
 
-DOCUMENTS = ["One café, <|endoftext|> two.", "NA", 'He said "why",\nthen left.']
+DOCUMENTS = ["One café, two.", "NA", 'He said "why",\nthen left.']
 
 
 def tokens_of(path, tokenizer, **options):
@@ -252,3 +252,82 @@ def test_labels_as_people_type_them(labels, names):
 def test_bad_tables_are_named(splits, message):
     with pytest.raises(InputError, match=message):
         labelled(*splits)
+
+
+CASES = TESTS / "fixtures" / "cases"
+
+
+@pytest.mark.parametrize(
+    ("name", "names", "first"),
+    [
+        ("multi-hot.jsonl", ["0", "1", "2"], ("0", "1")),
+        ("pandas-lists.csv", ["a", "b"], ("a", "b")),
+        ("label-columns.csv", ["anger", "fear", "joy"], ("anger", "fear")),
+        ("missing-labels.csv", ["negative", "positive"], ("positive",)),
+    ],
+)
+def test_labels_as_other_programs_keep_them(name, names, first):
+    data = labelled(CASES / name, CASES / name)
+    assert (data.names, data.splits["train"].labels.iloc[0]) == (names, first)
+    assert data.multi_label == (name != "missing-labels.csv")
+
+
+@pytest.mark.parametrize(
+    "cells", [["['a' 'b']", "['b']"], ['["a", "b"]', '["b"]'], ["[1 1]", "[0 1]"], ["[1. 1.]", "[0. 1.]"]]
+)
+def test_printed_lists(cells):
+    frame = pd.DataFrame({"text": "x", "label": cells})
+    assert labelled(frame, frame).targets["train"].tolist() == [[1, 1], [0, 1]]
+
+
+def test_each_split_of_a_folder_has_its_own_files_and_shards(tmp_path):
+    names = {"train-00000-of-00002": 10, "train-00001-of-00002": 12, "val": 4, "test": 6, "test-predictions": 8}
+    for name, count in names.items():
+        reviews(count).to_csv(tmp_path / f"{name}.csv")
+    assert {name: len(rows) for name, rows in labelled(tmp_path).splits.items()} == {
+        "train": 22,
+        "validation": 4,
+        "test": 6,
+    }
+    (tmp_path / "old").mkdir()
+    reviews(2).to_csv(tmp_path / "old" / "test.csv")
+    with pytest.raises(InputError, match="could be the test split"):
+        labelled(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("files", "train", "validation"),
+    [
+        (["a.train", "b.train", "README.md"], ["a.train", "b.train"], []),
+        (["story.txt", "test.txt", "valid.txt"], ["story.txt"], ["valid.txt"]),
+        (["wiki.train.raw", "wiki.test.raw", "dev/a.txt"], ["wiki.train.raw"], ["a.txt"]),
+        (["testament.txt", "devil.txt"], ["devil.txt", "testament.txt"], []),
+    ],
+)
+def test_held_out_files_in_a_folder_are_not_trained_on(tmp_path, files, train, validation):
+    for name in files:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("text")
+    found = corpus.open_corpora([str(tmp_path)], [], LMOptions())
+    names = {split: [path.name for path in found[split].sources] for split in found}
+    assert (names["train"], names.get("validation", [])) == (train, validation)
+
+
+def test_the_end_of_text_mark_ends_a_document(tmp_path, lm_folder):
+    (tmp_path / "a.txt").write_text("".join(f"{text}\n<|endoftext|>\n" for text in DOCUMENTS), encoding="utf-8")
+    pd.DataFrame({"text": DOCUMENTS}).to_csv(tmp_path / "a.csv")
+    tokenizer = AutoTokenizer.from_pretrained(lm_folder)
+    assert tokens_of(tmp_path / "a.txt", tokenizer) == tokens_of(tmp_path / "a.csv", tokenizer)
+
+
+def test_glue_as_it_is_on_the_hub(monkeypatch):
+    rows = {"question": ["Why?"] * 30, "sentence": ["So."] * 30, "label": [0, 1, 2] * 10}
+    names = ["entailment", "neutral", "contradiction"]
+    split = datasets.Dataset.from_dict(rows).cast_column("label", datasets.ClassLabel(names=names))
+    splits = {"train": split, "validation_matched": split.select(range(6)), "validation_mismatched": split}
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_: splits)
+    data = labelled("owner/name")
+    assert data.names == names and data.targets["validation"].tolist() == [0, 1, 2] * 2
+    assert data.splits["train"][["text", "pair"]].iloc[0].tolist() == ["Why?", "So."]
+    with pytest.raises(InputError, match="scores on a scale"):
+        labelled(pd.DataFrame({"text": "a", "label": [0.2, 0.4, 1.6, 2.8, 3.2, 4.4, 5] * 9}))

@@ -16,9 +16,11 @@ from ..errors import InputError
 from ..files import digest, is_on_hub, open_text, require_text
 from ..head_loss import IGNORED
 from ..loading import plain_backend
+from ..messages import log
 from ..table_reader import Table, text_or_table
 from .settings import LMOptions
-from .sources import files_in, hub_splits
+from .sources import files_in, hub_splits, split_of
+from .tokenization import END_OF_TEXT
 
 TEXT_COLUMNS = ("text", "content", "sentence", "document", "body")
 PIECE = 2**16  # characters read and tokenised at once
@@ -37,6 +39,18 @@ class Corpus:
     options: LMOptions
 
     def pieces(self) -> Iterator[Piece]:
+        """The text, in which `<|endoftext|>` also ends a document."""
+        at_start = True  # of a document
+        for text, ends in self._pieces_as_stored():
+            *finished, rest = text.split(END_OF_TEXT)
+            for part, is_last in (*((part, True) for part in finished), (rest, ends)):
+                part = part.lstrip() if at_start else part
+                part = part.rstrip() if is_last else part
+                if part or not at_start:
+                    yield part, is_last
+                    at_start = is_last
+
+    def _pieces_as_stored(self) -> Iterator[Piece]:
         needs = [self.options.text_column] if self.options.text_column else TEXT_COLUMNS
         for source in self.sources:
             if not isinstance(source, Path):
@@ -123,13 +137,25 @@ def end_token(tokenizer: Any) -> int:
     return token
 
 
+def _files_by_split(path: Path, given_as: str) -> list[tuple[str, Path]]:
+    """The files of a path, each with its split. In a folder that mixes splits, held-out files keep their own."""
+    files = files_in(path)
+    named = [split_of(file, path) if path.is_dir() else None for file in files]
+    if len(set(named)) == 1:
+        return [(given_as, file) for file in files]
+    unnamed = "train" if given_as == "train" or "validation" in named else given_as
+    return [(split or unnamed, file) for split, file in zip(named, files, strict=True)]
+
+
 def open_corpora(data: Sequence[str], validation: Sequence[str], options: LMOptions) -> dict[str, Corpus]:
     """The corpora `train` and, if the user or a Hub data set gives one, `validation`."""
     sources: dict[str, list[Any]] = {"train": [], "validation": []}
     for split, names in (("train", data), ("validation", validation)):
         for name in names:
             if not is_on_hub(name, needs_owner=True):
-                sources[split] += files_in(Path(name))
+                for own_split, file in _files_by_split(Path(name), split):
+                    if own_split == split or (own_split == "validation" and not validation):
+                        sources[own_split].append(file)
                 continue
             splits = hub_splits(name, options.data_config)
             if split not in splits and name in data:
@@ -140,6 +166,10 @@ def open_corpora(data: Sequence[str], validation: Sequence[str], options: LMOpti
     held_out = {source.resolve() for source in sources["validation"] if isinstance(source, Path)}
     rest = [source for source in sources["train"] if not isinstance(source, Path) or source.resolve() not in held_out]
     sources["train"] = rest or sources["train"]  # a validation file may lie inside the training folder
+    for split, found in sources.items():
+        shown = [str(source) if isinstance(source, Path) else "a Hub data set" for source in found]
+        if shown:
+            log.info("Reading %s%s as the %s text.", ", ".join(shown[:3]), " …" * (len(shown) > 3), split)
     return {split: Corpus(found, options) for split, found in sources.items() if found}
 
 

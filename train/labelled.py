@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..analysis.encoding import LABEL_COLUMNS, TEXT_COLUMNS, Example, encode, text_columns
-from ..analysis.labels import MISSING_LABELS, class_names, is_list, label_key, label_targets, parse_labels
+from ..analysis.labels import MISSING_LABELS, class_names, label_key, label_targets, read_labels
 from ..cells import as_text
 from ..errors import InputError
 from ..files import digest, is_on_hub
@@ -17,9 +17,10 @@ from ..loading import load_config, load_tokenizer
 from ..messages import log
 from ..table_reader import Source, Table
 from .settings import ClassifierOptions
-from .sources import SPLIT_NAMES, files_in, hub_splits
+from .sources import hub_splits, split_files
 from .tokenization import train_classifier_tokenizer
 
+MOST_FRACTIONS = 5  # among the classes, which allows for half stars
 SPLIT_SEED = 0  # not the run's, so that runs with different seeds are scored on the same rows
 
 
@@ -29,23 +30,22 @@ def _named_splits(source: Source, options: ClassifierOptions) -> dict[str, list[
         return {"": [source]}
     if is_on_hub(source, needs_owner=True):
         return {name: [_with_label_names(rows)] for name, rows in hub_splits(str(source), options.data_config).items()}
-    splits: dict[str, list[Source]] = {}
-    for file in files_in(Path(source)):
-        if split := SPLIT_NAMES.get(re.split(r"[.-]", file.name.lower())[0]):
-            splits.setdefault(split, []).append(file)
+    splits = split_files(Path(source))
     if "train" not in splits:
         raise InputError(f"{source} holds no table named train, such as train.csv.")
-    return splits
+    return {split: list(files) for split, files in splits.items()}
 
 
 def _with_label_names(dataset: Any) -> pd.DataFrame:
-    """A Hub split with the names of its classes. Its -1 means no label."""
+    """A Hub split with the names of its classes. Its -1 means no label, and `attrs` has their order."""
     frame = dataset.to_pandas()
     for column, feature in dataset.features.items():
         if names := getattr(feature, "names", None):
             frame[column] = frame[column].map(dict(enumerate(names)))
+            frame.attrs[column] = names
         elif names := getattr(getattr(feature, "feature", None), "names", None):
             frame[column] = [[names[index] for index in row] for row in frame[column]]
+            frame.attrs[column] = names
     return frame
 
 
@@ -75,12 +75,20 @@ class LabelledData:
                 if split not in found and "" not in found:
                     raise InputError(f"{given} has no {split} split.")
                 sources[split] = found.get(split) or found[""]
-        self.splits = {name: pd.concat(map(self._read, found), ignore_index=True) for name, found in sources.items()}
+        self._stated_names: list[str] = []  # the classes of a Hub data set, in the order of their ids
+        self.splits = {
+            name: pd.concat([self._read(name, source) for source in found], ignore_index=True)
+            for name, found in sources.items()
+        }
         if len({"pair" in rows for rows in self.splits.values()}) > 1:
             raise InputError("Some splits hold pairs of texts and others single texts.")
         self._drop_unlabelled()
         self.names = class_names(self.splits["train"]["labels"])
         self._check_classes()
+        if self._stated_names and {*map(label_key, self.names)} <= {*map(label_key, self._stated_names)}:
+            self.names = list(self._stated_names)
+        kind = "Several labels a row" if self.multi_label else "One label a row"
+        log.info("%s, of %s. The first text is %r.", kind, self.names[:20], self.splits["train"]["text"].iloc[0][:60])
         self._split()
         self.targets = {
             name: label_targets(rows["labels"], self.names, self.multi_label, f"The {name} split")
@@ -100,28 +108,32 @@ class LabelledData:
     def _texts(self, split: str) -> pd.DataFrame:
         return self.splits[split].drop(columns="labels")
 
-    def _read(self, source: Source) -> pd.DataFrame:
+    def _read(self, split: str, source: Source) -> pd.DataFrame:
         options = self.options
         table = Table(
             source, [options.text_column] if options.text_column else [*TEXT_COLUMNS, *LABEL_COLUMNS], options
         )
         columns = text_columns(table, options.text_column, options.pair_column)
-        label = table.require(options.label_column, LABEL_COLUMNS, "--label-column")
         frame = table.frame()
-        self.multi_label |= any(map(is_list, frame[label]))
+        labels = read_labels(table, frame, columns, options.label_column, options.label_separator)
+        if labels is None:
+            raise InputError(f"{table.name} has no column of labels with a usual name. Name it with --label-column.")
+        self.multi_label |= labels.multi_label
+        if isinstance(source, pd.DataFrame):
+            self._stated_names = self._stated_names or source.attrs.get(labels.source, [])
+        texts_named = " and ".join(map(str, columns))
+        log.info("Reading %s as the %s split (texts: %s; labels: %s).", table.name, split, texts_named, labels.source)
         texts = {
             name: [as_text(cell).strip() for cell in frame[c]]
             for name, c in zip(("text", "pair"), columns, strict=False)
         }
-        # An empty list means that no label applies, and an empty cell that the row was not labelled.
-        labels = [
-            parse_labels(cell, options.label_separator) or (() if is_list(cell) else None) for cell in frame[label]
-        ]
-        return pd.DataFrame(texts | {"labels": pd.Series(labels, dtype=object)})
+        return pd.DataFrame(texts | {"labels": pd.Series(labels.rows, dtype=object)})
 
     def _drop_unlabelled(self) -> None:
-        missing = {(name,) for name in self.options.missing_label or MISSING_LABELS}
         seen = {name for row in self.splits["train"]["labels"].dropna() for name in row}
+        anywhere = {name for rows in self.splits.values() for row in rows["labels"].dropna() for name in row}
+        usual = (name for name in anywhere if name.casefold() in MISSING_LABELS)
+        missing = {(name,) for name in self.options.missing_label or usual}
         # Files saved from the Hub keep its -1 for "no label". Beside 1, or 0 and 1, it is a point on a scale.
         if not self.options.missing_label and ("-1" not in seen or ({"0", "1", "2"} <= seen and "-2" not in seen)):
             missing.add(("-1",))
@@ -139,6 +151,12 @@ class LabelledData:
         train = self.splits["train"]["labels"]
         if len(self.names) < 2:
             raise InputError(f"The training data has only one class, {', '.join(map(repr, self.names))}.")
+        fractions = [name for name in self.names if re.fullmatch(r"-?\d*[.,]\d+", name)]
+        if len(fractions) > MOST_FRACTIONS and self.options.label_column is None:
+            raise InputError(
+                f"Labels such as {fractions[0]} are scores on a scale, and a classifier ignores their order. To train "
+                "on them as classes all the same, name their column with --label-column."
+            )
         if len(self.names) > max(len(train) / 2, 20):
             raise InputError(f"{len(train):,} rows have {len(self.names):,} labels. Is --label-column right?")
         spellings = {name for rows in self.splits.values() for row in rows["labels"] for name in row}

@@ -107,7 +107,7 @@ class LMData:
     def __init__(self, data: Sources, validation: Sources, options: LMOptions) -> None:
         self.corpora = open_corpora(as_names(data), as_names(validation), options)
         if "train" not in self.corpora:
-            raise InputError("No training data was given.")
+            raise InputError("There is no text to train on. Files named test or validation in a folder are held out.")
         self.options = options
         self.identity = on_main_process(lambda: {split: corpus.digest(split) for split, corpus in self.corpora.items()})
         if len(set(self.identity.values())) < len(self.identity):

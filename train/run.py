@@ -195,6 +195,7 @@ def _train(folder: RunFolder, options: TrainOptions, trainer: Any, measure: Meas
     for callback in (PrinterCallback, ProgressCallback):
         trainer.remove_callback(callback)
     trainer.add_callback(Progress)
+    log.info("The device is %s.", trainer.args.device)
     if checkpoint := on_main_process(folder.last_checkpoint):
         log.info("Resuming from %s", checkpoint)
     results = trainer.train(checkpoint and str(checkpoint)).metrics

@@ -127,7 +127,7 @@ class ClassifierOptions(TrainOptions, kw_only=True, frozen=True):
     label_column: Annotated[str | None, doc("Column of the labels.")] = None
     label_separator: Annotated[str | None, doc("What separates several labels in a cell, for multi-label data.")] = None
     missing_label: Annotated[
-        list[str], doc("A label that means 'none', instead of NA, NaN, #N/A and the Hub's -1. Repeatable.")
+        list[str], doc("A label that means 'none', instead of NA, NaN, NULL and the Hub's -1. Repeatable.")
     ] = []
     max_length: Annotated[Count | None, doc("Tokens kept of a text. The default is 512.")] = None
     max_train_rows: Annotated[Count | None, doc("Train on a stratified sample of this many rows.")] = None

@@ -1,5 +1,6 @@
 """Finding training data: files, folders of them, and data sets on the Hub."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,14 @@ from ..files import suffix
 from ..table_reader import TABLE_SUFFIXES
 from .run_folder import IDENTITY
 
-SPLIT_NAMES = {"train": "train", "test": "test", "validation": "validation", "valid": "validation", "dev": "validation"}
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "validation_matched"), "validation"),
+    **dict.fromkeys(("test", "testing", "test_matched"), "test"),
+}
+_TEXT_SUFFIXES = ("", ".txt", ".md", ".raw", ".tokens", *(f".{name}" for name in SPLIT_NAMES))
+_ABOUT_THE_FOLDER = ("readme", "license", "licence", "changelog", "dataset_info", "dataset_infos")
+_SHARD = re.compile(r"([-_.](part|shard)?[-_]?\d+(-of-\d+(-[0-9a-f]+)?)?)?")
 Sources = str | Path | Sequence[str | Path]
 
 
@@ -20,17 +28,45 @@ def as_names(sources: Sources | None) -> list[str]:
 def files_in(path: Path) -> list[Path]:
     """A file itself, or the texts and tables at any depth of a folder, in a fixed order.
 
-    Hidden files are left out, and so are the folders of training runs.
+    Hidden files, a README and its like, and the folders of training runs are left out.
     """
     if path.is_file():
         return [path]
     visible = (file for file in path.rglob("*") if not any(part[0] in ".~" for part in file.relative_to(path).parts))
     runs = {identity.parent for identity in path.rglob(IDENTITY)}
     visible = (file for file in visible if runs.isdisjoint(file.parents))
-    found = sorted(file for file in visible if file.is_file() and suffix(file) in ("", ".txt", ".md", *TABLE_SUFFIXES))
+    visible = (file for file in visible if file.name.lower().split(".")[0] not in _ABOUT_THE_FOLDER)
+    found = sorted(file for file in visible if file.is_file() and suffix(file) in (*_TEXT_SUFFIXES, *TABLE_SUFFIXES))
     if not found:
         raise InputError(f"{path} holds no text file or table.")
     return found
+
+
+def split_of(file: Path, folder: Path) -> str | None:
+    """The split that a file in a folder belongs to by its name: `test.txt`, `wiki.test.raw`, `dev/a.txt` or a shard."""
+    *folders, name = (part.lower() for part in file.relative_to(folder).parts)
+    for part in (*name.split("."), *reversed(folders)):
+        for spelling, split in SPLIT_NAMES.items():
+            if part.startswith(spelling) and _SHARD.fullmatch(part.removeprefix(spelling)):
+                return split
+    return None
+
+
+def split_files(folder: Path) -> dict[str, list[Path]]:
+    """The tables of each split. A split is one table or its shards, so anything else under that name is in doubt."""
+    splits: dict[str, list[Path]] = {}
+    for file in files_in(folder):
+        if split := split_of(file, folder):
+            splits.setdefault(split, []).append(file)
+    for split, files in splits.items():
+        kinds = {re.sub(r"\d+(-of-\d+(-[0-9a-f]+)?)?", "#", str(file.relative_to(folder))): file for file in files}
+        if len(kinds) > 1:
+            one, other, *_ = kinds.values()
+            option = "--data" if split == "train" else f"--{split}"
+            raise InputError(
+                f"Both {one} and {other} could be the {split} split. Name each split's file, as with {option}."
+            )
+    return splits
 
 
 def hub_splits(name: str, config: str | None) -> dict[str, Any]:

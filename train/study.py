@@ -107,6 +107,9 @@ def _lock_manifest(folder: Path, study: Study, data: dict[str, StudyData]) -> No
         for name in datasets.keys() & known.keys():
             if SOURCE not in known[name]:  # as in format 1
                 datasets[name].pop(SOURCE, None)
+            # Format 1 read reading times by other rules. Its runs are all done, so only their corpora must be the same.
+            if has_older_recipe and datasets[name]["reading_times"].keys() == known[name]["reading_times"].keys():
+                datasets[name]["reading_times"] = known[name]["reading_times"]
         before = {"task": manifest["task"], **{name: known[name] for name in datasets if name in known}}
         now = {"task": study.task, **{name: datasets[name] for name in datasets if name in known}}
         if changes := differences(before, now):

@@ -13,4 +13,4 @@ settings:
   max_steps: 40
   set: {eval_strategy: "no", save_strategy: "no"}
 reading_times:
-  provo: {data: data/reading/provo.tsv, samples: 8, frequency_column: unigram_surprisal}
+  provo: {data: data/reading/provo.tsv, keep_zero_times: true, samples: 8, frequency_column: unigram_surprisal}
