@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers.utils import find_adapter_config_file
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from .configuration import TCAConfig, WMGPT2Config
 from .errors import InputError
+from .files import read_json
 from .hardware import named_device
 from .modeling_common import no_conversion_on_the_hub
 from .modeling_tca import TCAForSequenceClassification, TCAModel
@@ -27,6 +29,8 @@ AutoModelForSequenceClassification.register(TCAConfig, TCAForSequenceClassificat
 
 
 def _load(auto_class: Any, what: str, name: str | Path, trust_remote_code: bool, **options: Any) -> Any:
+    if options.get("revision") is not None and Path(name).exists():
+        raise InputError(f"{name} is a folder, which has no revisions. Leave out --revision.")
     try:
         with no_conversion_on_the_hub():
             return auto_class.from_pretrained(str(name), trust_remote_code=trust_remote_code, **options)
@@ -37,9 +41,17 @@ def _load(auto_class: Any, what: str, name: str | Path, trust_remote_code: bool,
 
 
 def load_config(name: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> Any:
-    if revision is not None and Path(name).exists():
-        raise InputError(f"{name} is a folder, which has no revisions. Leave out --revision.")
     return _load(AutoConfig, "a model", name, trust_remote_code, revision=revision)
+
+
+def load_base_config(name: str | Path, options: LoadingOptions) -> Any:
+    """A model's config or, for an adapter, that of the model under it."""
+    try:
+        return load_config(name, options.trust_remote_code, options.revision)
+    except InputError:
+        if (adapter := find_adapter_config_file(str(name), revision=options.revision)) is None:
+            raise
+        return load_config(read_json(Path(adapter))["base_model_name_or_path"], options.trust_remote_code)
 
 
 def load_tokenizer(name: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> Any:
@@ -66,7 +78,8 @@ def hub_commit(name: str | Path, revision: str | None = None) -> str | None:
     """The commit that a revision of a model on the Hub stands for, or None for a folder."""
     if Path(name).exists():
         return None
-    return extract_commit_hash(cached_file(str(name), "config.json", revision=revision), None)
+    adapter = find_adapter_config_file(str(name), revision=revision)
+    return extract_commit_hash(adapter or cached_file(str(name), "config.json", revision=revision), None)
 
 
 def fingerprint(name: str | Path) -> str | None:
@@ -86,7 +99,6 @@ def model_and_tokenizer(auto_class: Any, model: Any, tokenizer: Any, options: Lo
     trusted = options.trust_remote_code
     if isinstance(model, str | Path):
         device = named_device(options.device)
-        load_config(model, trusted, options.revision)  # which refuses a revision of a folder
         model = load_model(auto_class, model, trusted, revision=options.revision, dtype=options.dtype).to(device)
     elif (
         options.revision or options.device or options.dtype not in ("float32", str(model.dtype).removeprefix("torch."))

@@ -57,8 +57,10 @@ def read_labels(
     column = table.find(chosen, LABEL_COLUMNS, "--label-column")
     if column is None:
         flags = {name: _flags(frame[name]) for name in table.columns if name not in texts}
-        flags = {name: values for name, values in flags.items() if None not in values}
-        if len(flags) < 2 or frame.empty:
+        rest = [name for name, values in flags.items() if None in values]
+        flags = {name: values for name, values in flags.items() if name not in rest}
+        may_be_the_label = any(frame[name].map(as_text).duplicated().any() for name in rest)  # unlike an id
+        if len(flags) < 2 or may_be_the_label or frame.empty:
             return None
         return LabelReading(_applying(list(flags), zip(*flags.values(), strict=True)), True, ", ".join(map(str, flags)))
 

@@ -39,6 +39,10 @@ def bits(name: str, values: np.ndarray, stated_units: set[str], options: Reading
     units = stated_units | ({options.unit} if options.unit else set())
     if len(units) > 1:
         raise InputError(f"Column 'surprisal_unit' and --unit give {name!r} both in bits and in nats.")
+    if options.log_probabilities and not units and not any(unit in name.lower() for unit in ("bits", "nats")):
+        raise InputError(
+            f"Say whether the logarithms in column {name!r} are natural or to base 2: --unit nats or bits."
+        )
     in_nats = units == {"nats"} if units else "nats" in name.lower()
     return values / math.log(2) if in_nats else values
 

@@ -1,6 +1,8 @@
 """A table of reading times, aligned with the predictors of each of its words."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from .settings import ReadingTimeOptions
 from .word_roles import TEXT_COLUMNS, WORD_NAMES, checked_roles, named_roles, refuse_one_word_of_each_sentence
 from .word_tables import OMITTED, WordColumns, describe, rebuild
 
-TIME_COLUMNS = ("time", "rt", "reading_time", "mean_item_rt")
+TIME_COLUMNS = ("time", "rt", "reading_time")
 _FINAL_MARK = regex.compile(r"""[.!?。！？]["'\p{Pe}\p{Pf}]*$""")
 _ABBREVIATION = regex.compile(r"\p{P}*(Mr|Mrs|Ms|Dr|St|Prof|(?!I)\p{Lu}|(\p{L}\.)+\p{L})\.")  # a title, J., U.S., e.g.
 _LOWER_CASE = regex.compile(r"\p{P}*\p{Ll}")
@@ -37,7 +39,10 @@ class ReadingData:
         word_names = [options.word_column] if options.word_column else WORD_NAMES
         table = Table(source, options.time_column or [*word_names, *TIME_COLUMNS], options)
         columns = named_roles(table, options, needs_word=options.stimuli is None)
-        names = [table.require(name, TIME_COLUMNS, "--time-column") for name in options.time_column or [None]]  # type: ignore[list-item]
+        names = [table.require(name, [], "--time-column") for name in options.time_column]
+        if not names:  # Natural Stories has its means both alone and beside each reader's time.
+            usual = table.find(None, TIME_COLUMNS, "--time-column") or table.find(None, ["meanItemRT"], "--time-column")
+            names = [table.require(usual, TIME_COLUMNS, "--time-column")]
         self.table, self.frame = table, _rows_of(table)
         if needs_context and options.word_column is None and options.stimuli is None:
             refuse_one_word_of_each_sentence(table, self.frame, str(columns.word))
@@ -58,10 +63,16 @@ class ReadingData:
             self.texts, self.word_of_row = rebuild(self.frame, columns, needs_context)
             self._sources = [(table, self.frame, self.word_of_row)]
         else:
-            self._use_stimuli(options.stimuli, table, columns)
+            self._use_stimuli(options.stimuli, table, replace(columns, counts_through=False))
         if columns.participant is None and len(set(self.word_of_row)) < len(self.word_of_row):
             raise InputError(
                 "Some words have several rows. Name the column of their readers with --participant-column."
+            )
+        needs_sentences = self.has_participants or options.exclude_sentence_edges or options.convention == "paper"
+        if needs_sentences and any(map(_may_omit_a_sentence_end, self.texts)):
+            raise InputError(
+                f"{table.name} omits words that may end sentences, and this analysis needs to know where those end. "
+                "Give the whole texts with --stimuli."
             )
         self.words = self._describe_words()
         self._before_lags: list[paper_exclusions.Exclusion] = []
@@ -81,8 +92,8 @@ class ReadingData:
         """What a table that `surprisal` wrote says of one of its columns."""
         stated: set[str] = set()
         for table, frame, _ in self._sources:
-            column = table.find(None, ["surprisal_unit"], "a table with one such column")
-            if column is not None and name.casefold() in ("surprisal", "surprisal_uncorrected"):
+            column = table.find(None, [f"{name.removesuffix('_uncorrected')}_unit"], "a table with one such column")
+            if column is not None:
                 stated |= set(cells_as_text(frame[column])) & {"bits", "nats"}
         return stated
 
@@ -228,6 +239,13 @@ def _rows_of(table: Table) -> pd.DataFrame:
     if frame.empty:
         raise InputError(f"{table.name} has no rows.")
     return frame
+
+
+def _may_omit_a_sentence_end(words: list[str]) -> bool:
+    """Only one omitted word before a word in lower case, in a text with capitals, surely ends no sentence."""
+    after_gaps = [following for word, following in pairwise(words) if word == OMITTED]
+    has_capitals = any(word != word.lower() for word in words)
+    return any(not has_capitals or not _LOWER_CASE.match(word) for word in after_gaps)
 
 
 def _sentence_ends(words: list[str]) -> list[bool]:

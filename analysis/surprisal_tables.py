@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from ..cells import as_text, cells_as_text, visible
 from ..errors import InputError
-from ..loading import hub_commit, load_config, model_and_tokenizer
+from ..loading import hub_commit, load_base_config, model_and_tokenizer
 from ..messages import log
 from ..table_reader import Table, Texts, column_key, text_table
 from ..table_writer import with_columns
@@ -87,12 +87,7 @@ def load_scorer(model: Any, tokenizer: Any, options: ScoringOptions, entropy: bo
 
 def with_one_window(models: Iterable[Any], options: Settings) -> Settings:
     """Options under which all the models read the same window, since a window changes surprisal by itself."""
-    configs = (
-        load_config(model, options.trust_remote_code, options.revision)
-        if isinstance(model, str | Path)
-        else model.config
-        for model in models
-    )
+    configs = (load_base_config(model, options) if isinstance(model, str | Path) else model.config for model in models)
     return msgspec.structs.replace(options, window=min(window_size(config, options) for config in configs))
 
 

@@ -33,6 +33,7 @@ POSITION = (
     *("zone", "wnum", "ianum", "ia_id"),
 )
 CONDITION = ("condition", "cond")
+LAYOUT = ("line", "page", "screen", "region")  # These cut a text without ending it.
 SHORTEST_TEXT = 3  # Shorter runs of rows are no sign of a text.
 _TRUST = "If the rows are right as they stand, pass --trust-row-order."
 
@@ -56,6 +57,8 @@ def _find(table: Table, chosen: str | None, tiers: tuple[tuple[str, ...], ...], 
 
 def checked_roles(columns: WordColumns, rows: pd.DataFrame, options: WordTableOptions) -> WordColumns:
     """The roles, completed from rows that hold whole texts and checked against them."""
+    if options.word_column is None and columns.word is not None:
+        _refuse_missing_words(rows, columns.word)
     if options.trust_row_order:
         return columns
     if not options.text_id_column:
@@ -65,7 +68,13 @@ def checked_roles(columns: WordColumns, rows: pd.DataFrame, options: WordTableOp
     rows = rows.reset_index(drop=True)
     texts = columns.text_names(rows)
     words = pd.Series("", rows.index) if columns.word is None else cells_as_text(rows[columns.word])
-    others = {name: cells_as_text(rows[name]) for name in rows if name not in (columns.word, *columns.text_id)}
+    others = {name: rows[name].astype(str).fillna("") for name in rows if name not in (columns.word, *columns.text_id)}
+    is_guessed = columns.text_id and not options.text_id_column and column_key(columns.text_id[0]) != "textid"
+    if is_guessed and len(rows) > 1 and words.groupby(texts).nunique().max() == 1 and columns.word is not None:
+        raise InputError(
+            f"Column {columns.text_id[0]!r} makes each word a text of its own, without context. If that is meant, "
+            "name it with --text-id-column. Otherwise name the texts' column, or add one called text_id."
+        )
     columns = _named_counter(columns, others, texts, words) or columns
     if columns.word is None:
         return columns
@@ -80,6 +89,14 @@ def checked_roles(columns: WordColumns, rows: pd.DataFrame, options: WordTableOp
         texts, words = texts[order], words[order]
     _refuse_hidden_texts(columns, others, texts, words)
     return columns
+
+
+def _refuse_missing_words(rows: pd.DataFrame, word: str) -> None:
+    """`NA` is a word, unless another column of words has a real one there, as in Provo."""
+    lacking = cells_as_text(rows[word]).isin(["", "NA"])
+    for name in (name for name in rows if column_key(name) in map(column_key, WORD_NAMES)):
+        if not cells_as_text(rows[name][lacking]).isin(["", "NA"]).all():
+            raise InputError(f"Column {word!r} lacks words that column {name!r} has. Choose one with --word-column.")
 
 
 def _with_condition(columns: WordColumns, rows: pd.DataFrame) -> WordColumns:
@@ -115,7 +132,8 @@ def _has_no_gaps(places: pd.Series, texts: pd.Series) -> bool:
 
 def _runs_through(places: pd.Series, texts: pd.Series) -> bool:
     """Whether the count goes on from one text to the next, instead of starting again."""
-    return texts.nunique() > 1 and texts.groupby(places).nunique().max() == 1 and _has_no_gaps(places, texts)
+    is_one_count = places.max() - places.min() + 1 == places.nunique() and texts.groupby(places).nunique().max() == 1
+    return texts.nunique() > 1 and is_one_count and _has_no_gaps(places, texts)
 
 
 def _named_counter(
@@ -142,7 +160,8 @@ def _refuse_another_order(others: dict[str, pd.Series], texts: pd.Series, words:
         if places is None or not _has_no_gaps(places, texts):
             continue
         counts = places.groupby(texts).min().isin([0, 1]).all() or _runs_through(places, texts)
-        if counts and places.nunique() >= SHORTEST_TEXT and (places.diff()[same_text] != 1).any():
+        is_vocabulary = (places - places.min() == pd.factorize(words)[0]).all()  # each new word gets the next number
+        if counts and not is_vocabulary and places.nunique() >= SHORTEST_TEXT and (places.diff()[same_text] != 1).any():
             raise InputError(f"Column {name!r} seems to count the words, and the rows are not in its order. {remedy}")
 
     if (~same_text).sum() > texts.nunique():
@@ -166,6 +185,8 @@ def _refuse_hidden_texts(
     """A column may cut the words into passages that are texts of their own, such as the conditions of an item."""
     new_text = texts != texts.shift()
     for name, cells in others.items():
+        if column_key(name).startswith(LAYOUT):
+            continue
         is_counter = _has_counter_name(name)
         changes = pd.to_numeric(cells, errors="coerce").diff() <= 0 if is_counter else cells != cells.shift()
         passage = (new_text | changes).cumsum()

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from peft import LoraConfig, get_peft_model
 from support import GPT2, cli, prose, read_tsv, reviews, tiny_lm
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch.testing import assert_close
@@ -263,3 +264,13 @@ def test_a_causal_classifier_predicts_as_its_pipeline(kind, padding, tokenizer):
     table = predict(model, texts, tokenizer)
     assert table.label.tolist() == expected.label.tolist()
     assert_allclose(table.score, expected.score, atol=1e-4)
+
+
+def test_a_saved_adapter_is_scored_with_its_base(folder, tokenizer, times, tmp_path):
+    config = LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False, task_type="CAUSAL_LM")
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config).eval()
+    adapted.save_pretrained(tmp_path / "lora")
+    tokenizer.save_pretrained(tmp_path / "lora")
+    for table in (scored(tmp_path / "lora", tokenizer), scored(adapted, tokenizer)):
+        assert_allclose(table.surprisal, own_nats(adapted, tokenizer), atol=2e-4)
+    assert reading_times([tmp_path / "lora", folder], times).results.window.tolist() == [64, 64]

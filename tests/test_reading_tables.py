@@ -95,6 +95,8 @@ def test_an_honest_table_never_gives_another_number(score, tmp_path_factory, wri
         lambda rows: rows.drop(columns="position").assign(clause=rows.position // 7, word_nr=rows.position % 7),
         lambda rows: rows.drop(columns="position").assign(condition=rows.text_id % 2, region=rows.position // 5),
         lambda rows: rows.assign(condition=rows.text_id, text_id=1),
+        lambda rows: rows.drop(columns="position").assign(tokens=rows.word.map(list)),
+        lambda rows: rows[:19][["word"]].assign(line=rows.position // 6, word_id=pd.factorize(rows.word[:19])[0]),
         lambda rows: rows.assign(sentence=[STORIES[text - 1] for text in rows.text_id]),
     ],
 )
@@ -172,7 +174,13 @@ def test_readers_under_another_programs_names(caplog):
         ("german.csv", "--language", {"language": "de"}, "delta_ll", 0.001),
         ("dot-thousands.csv", "--decimal", {"decimal": ","}, "slope_sum", 18.2),
         ("seconds.csv", "--time-unit s", {"time_unit": "s"}, "slope_sum", 6.10),
-        ("log-probabilities.csv", "--log-probabilities", {"log_probabilities": True}, "slope_sum", 6.10),
+        (
+            "log-probabilities.csv",
+            "--log-probabilities",
+            {"log_probabilities": True, "unit": "bits"},
+            "slope_sum",
+            6.10,
+        ),
     ],
 )
 def test_a_doubtful_unit_or_language_is_asked_for(name, option, settled, column, expected):
@@ -217,3 +225,31 @@ def test_stimuli_may_be_sentences(tmp_path, lm_folder):
     assert_allclose(partial.surprisal_m_lag0, whole.surprisal_m_lag0.drop(4))
     with pytest.raises(InputError, match="lags cannot be"):
         fit(table, lags=10**6)
+
+
+@pytest.mark.parametrize(
+    ("change", "option"),
+    [
+        (lambda rows: rows[["word"]].assign(item=rows.index + 1), "--text-id-column"),
+        (lambda rows: rows.assign(IA_LABEL=rows.word, word=rows.word.mask(rows.position == 1, "NA")), "--word-column"),
+    ],
+)
+def test_a_usual_name_that_the_data_contradicts(score, change, option):
+    with pytest.raises(InputError, match=option):
+        score(change(word_table()))
+
+
+def test_what_a_fit_cannot_know_is_asked_for():
+    table = pd.read_csv(CASES / "sentence-edges.csv").assign(position=lambda rows: rows.index + 1)
+    with pytest.raises(InputError, match="--stimuli"):
+        fit(table[table.word != "dawn."], exclude_sentence_edges=True)
+    with pytest.raises(InputError, match="--unit nats or bits"):
+        fit("log-probabilities.csv", log_probabilities=True)
+
+
+def test_each_readers_time_goes_before_the_mean_and_a_unit_follows_its_column():
+    table = pd.read_json(CASES / "array.json")
+    renamed = table.rename(columns={"time": "RT"}).assign(meanItemRT=300)
+    renamed = renamed.assign(input_surprisal=table.surprisal * np.log(2), input_surprisal_unit="nats")
+    slope = fit(renamed, surprisal_column="input_surprisal").results.slope_sum[0]
+    assert slope == pytest.approx(fit(table).results.slope_sum[0])

@@ -76,3 +76,11 @@ def test_runs_of_two_recipes_are_never_paired(tmp_path, stored, old, new, messag
     study.write_text(study.read_text().replace(old, new))
     with pytest.raises(InputError, match=message):
         run_study(study, tmp_path / "out")
+
+
+def test_a_finished_study_opens_even_if_its_data_is_now_read_differently(tmp_path, caplog):
+    shutil.copytree(STORED / "lm-study", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "text.txt").write_text("One story.<|endoftext|>Another.")
+    runs = run_study(tmp_path / "study.yaml", tmp_path / "out").runs
+    assert runs.perplexity.tolist() == pytest.approx(read_tsv(STORED / "lm-study" / "out" / "runs.tsv").perplexity)
+    assert "The results are 0.1.0's" in caplog.text

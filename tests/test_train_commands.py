@@ -247,6 +247,7 @@ def test_labels_as_people_type_them(labels, names):
         ([reviews(9), None, reviews(2)[:0]], "test split is empty"),
         ([reviews(9).assign(sentence="x")], "'text' and 'sentence' could both be meant. Pass --text-column"),
         ([reviews(9).drop(columns="label")], "--label-column"),
+        ([pd.DataFrame({"text": "a", "stars": [1, 5, 5], "verified": True, "long": False})], "--label-column"),
     ],
 )
 def test_bad_tables_are_named(splits, message):
@@ -292,6 +293,12 @@ def test_each_split_of_a_folder_has_its_own_files_and_shards(tmp_path):
     (tmp_path / "old").mkdir()
     reviews(2).to_csv(tmp_path / "old" / "test.csv")
     with pytest.raises(InputError, match="could be the test split"):
+        labelled(tmp_path)
+    (tmp_path / "test.csv").unlink()
+    with pytest.raises(InputError, match="different folders"):
+        labelled(tmp_path)
+    (tmp_path / "old" / "test.csv").unlink()
+    with pytest.raises(InputError, match="may be the test split"):
         labelled(tmp_path)
 
 

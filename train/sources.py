@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..files import suffix
+from ..messages import log
 from ..table_reader import TABLE_SUFFIXES
 from .run_folder import IDENTITY
 
@@ -17,6 +18,7 @@ SPLIT_NAMES = {
 }
 _TEXT_SUFFIXES = ("", ".txt", ".md", ".raw", ".tokens", *(f".{name}" for name in SPLIT_NAMES))
 _ABOUT_THE_FOLDER = ("readme", "license", "licence", "changelog", "dataset_info", "dataset_infos")
+_NAME_EACH = "Name each split's file with --data, --validation and --test."
 _SHARD = re.compile(r"([-_.](part|shard)?[-_]?\d+(-of-\d+(-[0-9a-f]+)?)?)?")
 Sources = str | Path | Sequence[str | Path]
 
@@ -55,17 +57,29 @@ def split_of(file: Path, folder: Path) -> str | None:
 def split_files(folder: Path) -> dict[str, list[Path]]:
     """The tables of each split. A split is one table or its shards, so anything else under that name is in doubt."""
     splits: dict[str, list[Path]] = {}
+    near_misses: dict[Path, str] = {}  # such as test-predictions.csv
     for file in files_in(folder):
         if split := split_of(file, folder):
             splits.setdefault(split, []).append(file)
+        elif split := SPLIT_NAMES.get(re.split(r"[-_.]", file.name.lower())[0]):
+            near_misses[file] = split
+    for file, split in near_misses.items():
+        if split not in splits:
+            raise InputError(f"{file} may be the {split} split. {_NAME_EACH}")
+        log.info("Leaving out %s, since the %s split is %s.", file, split, splits[split][0])
+    homes = {
+        tuple(part for part in file.parent.parts if part.lower() not in SPLIT_NAMES): file
+        for files in splits.values()
+        for file in files
+    }
     for split, files in splits.items():
         kinds = {re.sub(r"\d+(-of-\d+(-[0-9a-f]+)?)?", "#", str(file.relative_to(folder))): file for file in files}
         if len(kinds) > 1:
             one, other, *_ = kinds.values()
-            option = "--data" if split == "train" else f"--{split}"
-            raise InputError(
-                f"Both {one} and {other} could be the {split} split. Name each split's file, as with {option}."
-            )
+            raise InputError(f"Both {one} and {other} could be the {split} split. {_NAME_EACH}")
+    if len(homes) > 1:
+        one, other, *_ = homes.values()
+        raise InputError(f"{one} and {other} lie in different folders, so they may not belong together. {_NAME_EACH}")
     return splits
 
 

@@ -97,8 +97,9 @@ def _lock_manifest(folder: Path, study: Study, data: dict[str, StudyData]) -> No
             require_vacant(folder)
         if manifest["format_version"] not in (1, FORMAT_VERSION):
             raise InputError(f"{folder} has format version {manifest['format_version']}: upgrade cogformers.")
-        has_older_recipe = manifest["format_version"] == 1 and manifest["task"] == "lm"
-        if has_older_recipe and not all(is_done(run, folder) for run in study.runs()):
+        is_older = manifest["format_version"] == 1
+        is_finished = all(is_done(run, folder) for run in study.runs())
+        if is_older and manifest["task"] == "lm" and not is_finished:
             raise InputError(
                 f"The language models in {folder} were trained with the recipe of cogformers 0.1.0, so new runs would "
                 "not pair with them. Choose another folder, or list only the runs that are done."
@@ -107,9 +108,8 @@ def _lock_manifest(folder: Path, study: Study, data: dict[str, StudyData]) -> No
         for name in datasets.keys() & known.keys():
             if SOURCE not in known[name]:  # as in format 1
                 datasets[name].pop(SOURCE, None)
-            # Format 1 read reading times by other rules. Its runs are all done, so only their corpora must be the same.
-            if has_older_recipe and datasets[name]["reading_times"].keys() == known[name]["reading_times"].keys():
-                datasets[name]["reading_times"] = known[name]["reading_times"]
+            if is_older and is_finished:
+                _accept_stored_records(name, known[name], datasets[name])
         before = {"task": manifest["task"], **{name: known[name] for name in datasets if name in known}}
         now = {"task": study.task, **{name: datasets[name] for name in datasets if name in known}}
         if changes := differences(before, now):
@@ -118,6 +118,14 @@ def _lock_manifest(folder: Path, study: Study, data: dict[str, StudyData]) -> No
             write_json(folder / MANIFEST, manifest | {"datasets": known | datasets})
         if changed := differences(manifest["libraries"], library_versions()):  # type: ignore[arg-type]
             log.warning("New runs may not pair exactly with the old ones: %s.", "; ".join(changed))
+
+
+def _accept_stored_records(name: str, stored: dict[str, Any], present: dict[str, Any]) -> None:
+    """Format 1 read some files by other rules. A finished study has no runs to mix, so it opens all the same."""
+    for part in ("records", "reading_times"):
+        if stored[part] != present[part] and stored[part].keys() == present[part].keys():
+            log.warning("The data of %s has changed, or 0.1.0 read it differently. The results are 0.1.0's.", name)
+            present[part] = stored[part]
 
 
 def _do(
