@@ -3,7 +3,9 @@ task: lm
 datasets:
   novels: {data: data/text/novels/train, validation: data/text/novels/validation}
 penalties: [0, 0.001, 0.01, 0.1, 1]
-settings: {preset: small, unwrap: true, epochs: 2}
+seeds: [0, 1, 2]
+test: t
+settings: {preset: tiny, unwrap: true, epochs: 0.25, set: {eval_strategy: "no"}}
 reading_times:
-  provo: {data: data/reading/provo.tsv, samples: 20, frequency_column: unigram_surprisal}
+  provo: {data: data/reading/provo.tsv, keep_zero_times: true, samples: 20, frequency_column: unigram_surprisal}
   natural_stories: {data: data/reading/natural_stories.tsv, samples: 20, time_column: time_realigned, frequency_column: unigram_surprisal}
