@@ -17,7 +17,7 @@ import torch
 from harness import DATA
 
 NOVELS = DATA / "text" / "novels"
-EPOCHS = (0.25, 0.35, 0.5, 1.0)
+EPOCHS = (0.4, 0.5, 0.7, 1.0)
 
 
 class Outcome(NamedTuple):
