@@ -163,7 +163,8 @@ def test_a_missing_token_is_caught_before_training(hub, tmp_path):
         "me/x",
     )
     result = python(COMMAND, *command, env=environment, check=False)
-    assert result.returncode == 1 and result.stderr.startswith("Error: Pushing to me/x needs a Hub token")
+    assert result.returncode == 1 and "Step" not in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("Error: Pushing to me/x needs a Hub token")
 
 
 def test_other_peoples_code_runs_only_when_trusted(tmp_path):
