@@ -20,6 +20,8 @@ from .modeling_tca import TCAForSequenceClassification, TCAModel
 from .modeling_wmgpt2 import WMGPT2ForCausalLM, WMGPT2Model
 from .options import LoadingOptions
 
+END_OF_TEXT = "<|endoftext|>"
+
 AutoConfig.register(WMGPT2Config.model_type, WMGPT2Config, exist_ok=True)
 AutoConfig.register(TCAConfig.model_type, TCAConfig, exist_ok=True)
 AutoModel.register(WMGPT2Config, WMGPT2Model, exist_ok=True)

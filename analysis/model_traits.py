@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..hardware import own_random_numbers
+from ..loading import END_OF_TEXT
 from .settings import PAPER_WINDOW, ScoringOptions
 
 LONGEST_DEFAULT_WINDOW = 2048
-END_OF_TEXT = "<|endoftext|>"
 
 
 def window_size(config: Any, options: ScoringOptions) -> int:

@@ -15,12 +15,11 @@ from ..cells import as_text
 from ..errors import InputError
 from ..files import digest, is_on_hub, open_text, require_text
 from ..head_loss import IGNORED
-from ..loading import plain_backend
+from ..loading import END_OF_TEXT, plain_backend
 from ..messages import log
 from ..table_reader import Table, text_or_table
 from .settings import LMOptions
 from .sources import files_in, hub_splits, split_of
-from .tokenization import END_OF_TEXT
 
 TEXT_COLUMNS = ("text", "content", "sentence", "document", "body")
 PIECE = 2**16  # characters read and tokenised at once

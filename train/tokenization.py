@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-END_OF_TEXT = "<|endoftext|>"
+from ..loading import END_OF_TEXT
 
 
 def _train(tokenizer: Tokenizer, texts: Iterable[str], vocab_size: int, special_tokens: list[str]) -> None:
