@@ -8,6 +8,12 @@ class InputError(ValueError):
     """Bad input or settings. The message names the cause and, where there is one, the remedy."""
 
 
+class IdleOption(InputError):
+    """An option was given that would be ignored. `option` is its keyword."""
+
+    option = ""
+
+
 @contextmanager
 def as_input_error() -> Iterator[None]:
     """For the checks of configs and models, which travel without this file and so raise a plain ValueError."""

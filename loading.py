@@ -84,10 +84,10 @@ def hub_commit(name: str | Path, revision: str | None = None) -> str | None:
     return extract_commit_hash(adapter or cached_file(str(name), "config.json", revision=revision), None)
 
 
-def fingerprint(name: str | Path) -> str | None:
+def fingerprint(name: str | Path, revision: str | None = None) -> str | None:
     """Something that changes whenever a checkpoint does."""
     if not Path(name).exists():
-        return hub_commit(name)
+        return hub_commit(name, revision)
     total = hashlib.sha256()
     for pattern in ("config.json", "tokenizer.json", "*.safetensors", "pytorch_model*.bin"):
         for path in sorted(Path(name).glob(pattern)):

@@ -10,8 +10,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.utils import logging
 
-HAS_TRITON = find_spec("triton") is not None
+logger = logging.get_logger("transformers.cogformers")
+
+
+class _Kernel:
+    """What this process knows of the fused kernel."""
+
+    may_work = find_spec("triton") is not None
+    has_run = False
 
 
 class Memory(NamedTuple):
@@ -61,12 +69,32 @@ def noisy_attention(
     q: Tensor, k: Tensor, v: Tensor, noise: Tensor, memory: Memory, scale: float, layout: Layout | None = None
 ) -> Tensor:
     """`reference_attention` in memory linear in T, by the fastest path that the device has."""
+    attention = _fused_if_it_builds if _Kernel.may_work and _suits_kernel(q) else blocked_attention
+    return attention(q, k, v, noise, memory, scale, layout)
+
+
+def _suits_kernel(q: Tensor) -> bool:
     half = q.dtype in (torch.bfloat16, torch.float16)
-    if q.is_cuda and HAS_TRITON and half and q.shape[-1] <= 128 and torch.cuda.get_device_capability(q.device)[0] >= 8:
+    return q.is_cuda and half and q.shape[-1] <= 128 and torch.cuda.get_device_capability(q.device)[0] >= 8
+
+
+@torch.compiler.disable
+def _fused_if_it_builds(*inputs: Any) -> Tensor:
+    """Triton needs a C compiler and Python's headers at its first use, and fails in many ways without them."""
+    try:
         from .noisy_attention_triton import fused_attention
 
-        return fused_attention(q, k, v, noise, memory, scale, layout)
-    return blocked_attention(q, k, v, noise, memory, scale, layout)
+        output = fused_attention(*inputs)
+    except Exception as error:
+        if _Kernel.has_run or isinstance(error, torch.OutOfMemoryError):
+            raise
+        _Kernel.may_work = False
+        logger.warning(
+            f"Triton cannot build its kernel, so attention takes a slower path with the same results: {error}"
+        )
+        return blocked_attention(*inputs)
+    _Kernel.has_run = True
+    return output
 
 
 def blocked_attention(

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -9,7 +10,8 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from msgspec import Meta
 
-from .errors import InputError
+from .errors import IdleOption, InputError
+from .files import suffix
 
 Count = Annotated[int, Meta(ge=1)]
 Whole = Annotated[int, Meta(ge=0)]
@@ -64,6 +66,14 @@ class Options(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=T
         defaults = type(self)().to_dict()
         return {name: value for name, value in self.to_dict().items() if value != defaults[name]}
 
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        """Refuse any of these options that was given, since it would be ignored."""
+        for name in (name for name in names if name in self.chosen()):
+            negated = "no-" if getattr(self, name) is False else ""
+            error = IdleOption(f"--{negated}{FLAGS.get(name, name).replace('_', '-')} does not apply {reason}.")
+            error.option = name
+            raise error
+
 
 def _plain(value: Any) -> Any:
     """Paths as strings, and NumPy's numbers as Python's."""
@@ -85,6 +95,14 @@ class InputOptions(Options, kw_only=True, frozen=True):
             codecs.lookup(self.encoding or "utf-8")
         except LookupError as error:
             raise InputError(f"There is no encoding {self.encoding!r}.") from error
+
+    def check_formats(self, sources: Iterable[object]) -> None:
+        """Refuse the options for a kind of file that is not among all of a command's inputs."""
+        formats = {suffix(Path(source)) for source in sources if isinstance(source, str | Path)}
+        if ".xlsx" not in formats:
+            self.refuse(["sheet"], "without an xlsx file")
+        if formats <= {".xlsx", ".parquet"}:
+            self.refuse(["encoding", "quoting"], "without a text file")
 
 
 class LoadingOptions(InputOptions, kw_only=True, frozen=True):

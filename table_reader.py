@@ -10,20 +10,23 @@ from functools import partial
 from itertools import islice, repeat
 from pathlib import Path
 from typing import Any, TypeAlias
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 
 import pandas as pd
 
 from .cells import Row, as_text, is_blank, visible, width
 from .delimited import DELIMITERS, HEADER_SEARCH, DelimitedFile
 from .errors import InputError
-from .files import open_text, read_lines, require_file, suffix
+from .files import MAX_LINE, open_text, read_lines, require_file, suffix
 from .messages import log
 from .options import InputOptions
 
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", *JSON_LINES)
 MAX_ARRAY = 50_000_000  # characters of a JSON array, which is read whole
+MAX_INFLATION = 100  # An xlsx or Parquet file may unpack to this many times its size …
+ALWAYS_UNPACKED = 100_000_000  # … or to this many bytes.
+CHUNK_CHARACTERS = 10_000_000
 _NAME_IT = "Name the column with its option, such as --text-column or --word-column."
 
 Source: TypeAlias = str | Path | pd.DataFrame
@@ -84,8 +87,8 @@ class Table:
     def chunks(self, size: int = 4096) -> Iterator[pd.DataFrame]:
         """The rows in frames. An empty table gives one empty frame, which still has the columns."""
         rows = self.rows()
-        yield self.frame(islice(rows, size))
-        while chunk := list(islice(rows, size)):
+        yield self.frame(_next_chunk(rows, size))
+        while chunk := _next_chunk(rows, size):
             yield self.frame(chunk)
 
     def frame(self, rows: Iterable[Row] | None = None) -> pd.DataFrame:
@@ -158,7 +161,8 @@ class Table:
                     yield record
 
         names = list({name: None for record in records() for name in record})
-        self.columns, self._rows = names, lambda: ([record.get(name) for name in names] for record in records())
+        self.columns = names
+        self._rows = lambda: _within_limit(([record.get(name) for name in names] for record in records()), path)
 
     def _open_parquet(self, path: Path) -> None:
         from pyarrow import ArrowException, parquet
@@ -167,20 +171,29 @@ class Table:
             file = parquet.ParquetFile(path)
         except ArrowException as error:
             raise InputError(f"{path} is not a Parquet file: {error}") from error
+        unpacked = sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
+        _refuse_inflation(path, unpacked)
+        batch_size = max(1, min(1024, CHUNK_CHARACTERS * file.metadata.num_rows // max(unpacked, 1)))
+
+        def rows() -> Iterator[Row]:
+            return (list(row.values()) for batch in file.iter_batches(batch_size) for row in batch.to_pylist())
+
         self.columns = file.schema_arrow.names
-        self._rows = lambda: (list(row.values()) for batch in file.iter_batches(1024) for row in batch.to_pylist())
+        self._rows = lambda: _within_limit(rows(), path)
 
     def _open_workbook(self, path: Path) -> None:
         from openpyxl import load_workbook
 
         try:
+            with ZipFile(path) as archive:
+                _refuse_inflation(path, sum(part.file_size for part in archive.infolist()))
             sheets = load_workbook(path, read_only=True, data_only=True).worksheets
         except (BadZipFile, KeyError) as error:
             raise InputError(f"{path} is not an xlsx workbook: {error}") from error
         found = {}
         for sheet in sheets:
             sheet.reset_dimensions()  # some programs store a wrong size, which would cut rows off
-            top = list(islice(sheet.values, HEADER_SEARCH))
+            top = list(_within_limit(islice(sheet.values, HEADER_SEARCH), path))
             if (index := self._header_index(top)) is not None and self.options.sheet in (None, sheet.title):
                 found[sheet.title] = sheet, top, index
         if len(found) > 1:
@@ -190,7 +203,7 @@ class Table:
                 raise InputError(f"{path} has no sheet {self.options.sheet!r}.")
             raise self._lacks(self.needs, next(iter(sheets[0].values), ()))
         ((sheet, top, index),) = found.values()
-        self._set_body(top[:index], top[index], lambda: islice(sheet.values, index + 1, None))
+        self._set_body(top[:index], top[index], lambda: _within_limit(islice(sheet.values, index + 1, None), path))
 
     def _open_delimited(self, path: Path) -> None:
         candidates = [DelimitedFile(path, self.options, delimiter) for delimiter in DELIMITERS]
@@ -209,6 +222,33 @@ class Table:
 
         index, file = min(found, key=rank)
         self._set_body(file.top[:index], *file.read(index))
+
+
+def _characters(row: Row) -> int:
+    return sum(len(cell) for cell in row if isinstance(cell, str))
+
+
+def _next_chunk(rows: Iterator[Row], size: int) -> list[Row]:
+    """That many rows, or fewer if they are long."""
+    chunk, characters = [], 0
+    for row in islice(rows, size):
+        chunk.append(row)
+        characters += _characters(row)
+        if characters > CHUNK_CHARACTERS:
+            break
+    return chunk
+
+
+def _within_limit(rows: Iterable[Row], path: Path) -> Iterator[Row]:
+    for number, row in enumerate(rows, 1):
+        if _characters(row) > MAX_LINE:
+            raise InputError(f"Row {number} of {path} is longer than the limit of {MAX_LINE:,} characters.")
+        yield row
+
+
+def _refuse_inflation(path: Path, unpacked: int) -> None:
+    if unpacked > max(ALWAYS_UNPACKED, MAX_INFLATION * path.stat().st_size):
+        raise InputError(f"{path} unpacks to {unpacked:,} bytes, past the limit of {MAX_INFLATION} times its size.")
 
 
 def _is_from_r(line: str) -> bool:

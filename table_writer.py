@@ -15,6 +15,7 @@ from .errors import InputError
 from .files import atomic, suffix, text_output
 
 _SHEET_ROWS, _SHEET_CELL = 1_048_576, 32_767
+_ROWS_AT_ONCE = 20_000
 _SHEET_DIGITS = 15  # A spreadsheet rounds a longer number.
 
 
@@ -44,7 +45,8 @@ def write_table(chunks: pd.DataFrame | Iterable[pd.DataFrame], output: str | Pat
                 records = (dict(zip(frame.columns, row, strict=True)) for row in _values(frame))
                 file.writelines(json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
             else:
-                rows = [list(frame.columns)] * (not index) + _values(_with_logicals_as_text(frame))
+                header = [list(frame.columns)] if index == 0 else []
+                rows = chain(header, _values(_with_logicals_as_text(frame)))
                 if kind == ".csv":
                     csv.writer(file).writerows(map(defused, row) for row in rows)
                 else:
@@ -61,8 +63,11 @@ def _with_logicals_as_text(frame: pd.DataFrame) -> pd.DataFrame:
     return frame
 
 
-def _values(frame: pd.DataFrame) -> list[list[Any]]:
-    return frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
+def _values(frame: pd.DataFrame) -> Iterator[list[Any]]:
+    """The rows as Python's values, which take much memory, with None for a missing one."""
+    for start in range(0, len(frame), _ROWS_AT_ONCE):
+        part = frame.iloc[start : start + _ROWS_AT_ONCE]
+        yield from part.astype(object).where(part.notna(), None).to_numpy().tolist()
 
 
 def _write_parquet(frames: Iterator[pd.DataFrame], path: Path) -> None:

@@ -13,6 +13,9 @@ from ..errors import InputError
 from ..loading import plain_backend
 
 MAX_WORD = 10_000  # characters
+MAX_TEXT = 2_000_000  # bytes of UTF-8, which are the most tokens that it can have
+PASSAGE_WORDS = 10_000  # tokenised at once, since a tokenizer takes 750 bytes for each token
+MARGIN_WORDS = 50
 
 _UNSPACED = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\u3000-\u303f\u30fc\uff00-\uff65]"
@@ -81,24 +84,48 @@ def _gaps(words: list[str]) -> Iterator[str]:
         previous = word
 
 
+def check_length(text: str) -> None:
+    if len(text.encode(errors="replace")) > MAX_TEXT:
+        raise InputError(
+            f"The text {text[:30]!r}… is longer than the limit of {MAX_TEXT:,} bytes. Split it into several texts."
+        )
+
+
 def align(
     tokenizer: Any, texts: Sequence[Sequence[str]], separator: str | None = None, leading_space: bool = False
 ) -> list[Aligned]:
     """Tokenise texts, each a list of words. With `leading_space`, the first word has a space before it too."""
     joined = [join_words(words, separator, leading_space) for words in texts]
+    for text, _ in joined:
+        check_length(text)
     backend = plain_backend(tokenizer)
-    encodings = backend.encode_batch([text for text, _ in joined], add_special_tokens=False)
-    return [_align(encoding, spans) for encoding, (_, spans) in zip(encodings, joined, strict=True)]
+    tokenised = [_tokenise(backend, text, spans) for text, spans in joined]
+    return [_align(tokens, spans) for tokens, (_, spans) in zip(tokenised, joined, strict=True)]
 
 
-def _align(encoding: Any, spans: list[tuple[int, int, int]]) -> Aligned:
+def _tokenise(backend: Any, text: str, spans: list[tuple[int, int, int]]) -> np.ndarray:
+    """[tokens, 3]: each token's id, start and end. A long text goes in passages, each read with words around it."""
+    passages = [np.zeros((0, 3), int)]
+    for first in range(0, len(spans), PASSAGE_WORDS):
+        last = min(first + PASSAGE_WORDS, len(spans)) - 1
+        start, stop = spans[first - 1][2] if first else 0, spans[last][2]
+        context_start = spans[first - MARGIN_WORDS][1] if first else 0
+        context_stop = spans[min(last + MARGIN_WORDS, len(spans) - 1)][2]
+        encoding = backend.encode(text[context_start:context_stop], add_special_tokens=False)
+        offsets = np.array(encoding.offsets, int).reshape(-1, 2) + context_start
+        is_inside = (offsets[:, 0] >= start) & ((offsets[:, 0] < stop) | (last == len(spans) - 1))
+        passages.append(np.column_stack([np.array(encoding.ids, int), offsets])[is_inside])
+    return np.concatenate(passages)
+
+
+def _align(tokens: np.ndarray, spans: list[tuple[int, int, int]]) -> Aligned:
     word, starts, ends = np.array(spans, int).reshape(-1, 3).T
-    begin, end = np.array(encoding.offsets, int).reshape(-1, 2).T
+    ids, begin, end = tokens.T
     first = np.searchsorted(ends, begin, "right").clip(max=len(word) - 1)  # a token of spaces goes with the next word
     last = np.maximum(np.searchsorted(starts, end) - 1, first)
     has_gap = np.append(False, starts[1:] > ends[:-1])
     starts_word = np.append(False, first[1:] > last[:-1])[: len(first)]
-    return Aligned(np.array(encoding.ids, int), word[first], word[last], starts_word & has_gap[first])
+    return Aligned(ids.copy(), word[first], word[last], starts_word & has_gap[first])
 
 
 def word_initial_tokens(tokenizer: Any) -> list[int]:

@@ -24,6 +24,10 @@ PAIRS = {
 TEXT_COLUMNS = (*PAIRS, "sentence", "content", "review", "tweet", "comment", "message", "document", "question")
 LABEL_COLUMNS = ("label", "labels", "class", "category", "target", "sentiment", "gold_label", "intent")
 
+# A tokenizer needs a hundred times the memory of its input, so it gets no more of a text than can matter.
+MOST_CHARACTERS_A_TOKEN = 500
+BATCH_CHARACTERS = 1_000_000
+
 Example = dict[str, Any]
 
 
@@ -41,13 +45,14 @@ def encode(tokenizer: Any, texts: pd.DataFrame, max_length: int) -> list[Example
     """Tokenise one or two columns of texts. Each example says whether it was `cut` to `max_length`."""
     backend = plain_backend(tokenizer)
     backend.enable_truncation(max_length)
-    rows = [tuple(as_text(cell).strip() for cell in row) for row in texts.itertuples(index=False, name=None)]
-    inputs = [row if len(row) == 2 else row[0] for row in rows]
-    examples = []
-    for start in range(0, len(inputs), 2048):
-        for encoding in backend.encode_batch_fast(inputs[start : start + 2048]):
+    longest = MOST_CHARACTERS_A_TOKEN * max_length
+    rows = [tuple(as_text(cell).strip()[:longest] for cell in row) for row in texts.itertuples(index=False, name=None)]
+    examples: list[Example] = [{}] * len(rows)
+    for indices in batches_by_length([sum(map(len, row)) for row in rows], BATCH_CHARACTERS, most=2048):
+        inputs = [rows[index] if len(rows[index]) == 2 else rows[index][0] for index in indices]
+        for index, encoding in zip(indices, backend.encode_batch_fast(inputs), strict=True):
             ids, types = np.array(encoding.ids, np.int32), np.array(encoding.type_ids, np.int8)
-            examples.append({"input_ids": ids, "token_type_ids": types, "cut": bool(encoding.overflowing)})
+            examples[index] = {"input_ids": ids, "token_type_ids": types, "cut": bool(encoding.overflowing)}
     backend.no_truncation()
     return examples
 

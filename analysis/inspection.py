@@ -13,7 +13,6 @@ from ..errors import InputError
 from ..files import check_output, require_file
 from ..loading import load_config
 from ..messages import log
-from ..options import LoadingOptions
 from ..table_reader import Table, read_texts
 from .classification import DIAGNOSTICS, classify, is_multi_label
 from .encoding import LABEL_COLUMNS
@@ -21,7 +20,7 @@ from .geometry import attention_by_distance, geometry, prediction_vectors
 from .labels import MISSING_LABELS, label_targets, read_labels
 from .predictions import Predictor, colour_by_budget, explained_rows
 from .report import Report
-from .settings import InspectOptions, PredictOptions
+from .settings import LANGUAGE_MODEL_OPTIONS, InspectOptions, PredictOptions
 from .surprisal_tables import load_scorer, with_one_window
 
 SAMPLE = (
@@ -51,11 +50,28 @@ def inspect_models(models: str | Path | Sequence[str | Path], output: str | Path
         raise InputError(f"{settings.text} holds no text.")
     configs = {name: load_config(name, settings.trust_remote_code, settings.revision) for name in names}
     classifiers = [name for name in names if configs[name].model_type == "tca"]
-    if language_models := [name for name in names if name not in classifiers]:
+    language_models = [name for name in names if name not in classifiers]
+    _refuse_idle_options(settings, bool(language_models), bool(classifiers))
+    log.info("Reading %s. It starts: %r.", settings.text or "the built-in passage", " ".join(texts[0].split()[:8]))
+    if language_models:
         _language_models(report, language_models, texts, with_one_window(language_models, settings))
     if classifiers:
         _classifiers(report, classifiers, texts, settings)
     return report.save(Path(output), [settings.text, settings.prompts, settings.data])
+
+
+def _refuse_idle_options(options: InspectOptions, has_language_models: bool, has_classifiers: bool) -> None:
+    options.check_formats([options.text, options.prompts, options.data])
+    if not has_language_models:
+        options.refuse([*LANGUAGE_MODEL_OPTIONS, "convention", "prompts"], "without a language model")
+    if not has_classifiers:
+        options.refuse(["data"], "without a classifier")
+    if options.prompts is None:
+        options.refuse(["label_value"], "without --prompts")
+    if options.data is None:
+        options.refuse(["pair_column", "label_separator"], "without --data")
+    if options.prompts is None and options.data is None:
+        options.refuse(["text_column", "label_column"], "without --prompts or --data")
 
 
 def _check_folder(folder: Path) -> None:
@@ -185,7 +201,9 @@ def _geometry(report: Report, vectors: Mapping[str, np.ndarray], labels: list[st
 def _classifiers(report: Report, names: list[str], texts: list[str], options: InspectOptions) -> None:
     from .metrics import classification_metrics, reliability
 
-    fields = (PredictOptions if options.data else LoadingOptions).__struct_fields__
+    fields = ["trust_remote_code", "revision", "device", "dtype"]
+    if options.data:
+        fields += ["text_column", "pair_column", "encoding", "quoting", "sheet"]
     shared = {name: value for name, value in options.to_dict().items() if name in fields}
     layers, metrics, bins, explanations = [], [], {}, {}
     for name in names:

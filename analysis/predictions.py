@@ -97,6 +97,12 @@ class Predictor:
         return pd.concat([parts[index] for index in sorted(parts)], ignore_index=True)
 
 
+def open_predictor(model: Any, texts: Texts, tokenizer: Any, keywords: dict[str, Any]) -> Predictor:
+    options = PredictOptions.parse(keywords)
+    options.check_formats([texts])
+    return Predictor(model, texts, tokenizer, options)
+
+
 def predict(model: Any, texts: Texts, tokenizer: Any = None, **options: Any) -> pd.DataFrame:
     """Each row of a file, a DataFrame or a list of strings, with its `label` and `score`.
 
@@ -107,12 +113,12 @@ def predict(model: Any, texts: Texts, tokenizer: Any = None, **options: Any) -> 
 
 def predict_chunks(model: Any, texts: Texts, tokenizer: Any = None, **options: Any) -> Iterator[pd.DataFrame]:
     """`predict`, a chunk of rows at a time."""
-    return Predictor(model, texts, tokenizer, PredictOptions.parse(options)).chunks()
+    return open_predictor(model, texts, tokenizer, options).chunks()
 
 
 def explain(model: Any, texts: Texts, tokenizer: Any = None, rows: int = 20, **options: Any) -> pd.DataFrame:
     """For each token of the first rows, its budget and the gate's three signals, as means over the layers."""
-    return Predictor(model, texts, tokenizer, PredictOptions.parse(options)).explain(rows)
+    return open_predictor(model, texts, tokenizer, options).explain(rows)
 
 
 def explanation_page(explanation: pd.DataFrame) -> str:

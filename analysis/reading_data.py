@@ -36,6 +36,11 @@ class ReadingData:
 
     def __init__(self, source: Source, options: ReadingTimeOptions, needs_context: bool = True) -> None:
         self.options = options
+        options.check_formats([source, options.stimuli])
+        if not options.surprisal_column:
+            options.refuse(["unit", "log_probabilities"], "without a --surprisal-column")
+        if options.frequency_column:
+            options.refuse(["language"], "beside --frequency-column")
         word_names = [options.word_column] if options.word_column else WORD_NAMES
         table = Table(source, options.time_column or [*word_names, *TIME_COLUMNS], options)
         columns = named_roles(table, options, needs_word=options.stimuli is None)
@@ -58,6 +63,8 @@ class ReadingData:
         self.log_times = options.log_times
         if self.log_times is None:
             self.log_times = self.has_participants and options.time_unit != "other"
+        if self.log_times:
+            options.refuse(["keep_zero_times"], "to log times, since 0 has no logarithm. Pass --no-log-times too")
 
         if options.stimuli is None:
             self.texts, self.word_of_row = rebuild(self.frame, columns, needs_context)

@@ -16,7 +16,7 @@ from ..table_writer import with_columns
 from .contrasts import holm
 from .reading_data import ReadingData
 from .regression import Regression, clustered_mean
-from .settings import ReadingTimeOptions
+from .settings import LANGUAGE_MODEL_OPTIONS, ReadingTimeOptions
 
 _COMPARISON_COLUMNS = ["time_column", "model", "against", "difference", "low", "high", "p_value", "p_holm"]
 
@@ -51,6 +51,8 @@ def reading_times(
     named = list(models.items()) if isinstance(models, Mapping) else [(str(model), model) for model in models]
     if not named and not settings.surprisal_column:
         raise InputError("Name a model, or a column of ready surprisals with --surprisal-column.")
+    if not named:
+        settings.refuse([*LANGUAGE_MODEL_OPTIONS, "word_separator", "revision", "device", "dtype"], "without a model")
     names = [*settings.surprisal_column, *(name for name, _ in named)]
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"{twice[0]} is given twice.")

@@ -25,6 +25,8 @@ from .model_traits import Noise, end_tokens, find_noise, start_token, window_siz
 from .settings import ScoringOptions
 
 GROUPS = 100  # Samples are pooled in this many groups, so that memory does not grow with their number.
+GROUP_TOKENS = 5_000_000  # A text of over 50,000 tokens has fewer groups, down to …
+FEWEST_GROUPS = 10
 PROBE = "The old man who had lived beside the river for years was never seen in the town again."
 
 
@@ -70,8 +72,11 @@ class TextScores:
         if len(self.samples) == 1:
             return np.full(shares.shape[0], np.nan)
         total = self.masses.sum(0)
-        others = np.maximum(total - self.masses, total * 1e-15) / (self.samples.sum() - self.samples)[:, None, None]
-        return (shares @ self._token_surprisal(others, corrected).T).std(1) * np.sqrt(len(self.samples) - 1)
+        estimates = []
+        for masses, samples in zip(self.masses, self.samples, strict=True):
+            others = np.maximum(total - masses, total * 1e-15) / (self.samples.sum() - samples)
+            estimates.append(shares @ self._token_surprisal(others[None], corrected)[0])
+        return np.std(estimates, 0) * np.sqrt(len(self.samples) - 1)
 
     def _token_surprisal(self, masses: np.ndarray, corrected: bool) -> np.ndarray:
         logs = np.log(masses.clip(np.finfo(float).tiny, 1))
@@ -190,7 +195,8 @@ class Scorer:
             starts = np.flatnonzero(np.diff(text.first, prepend=-1))
             begins = starts[(np.arange(len(starts)) - limit).clip(min=0)]
         stops = np.append(starts[1:], count)[: len(starts)]
-        groups = np.bincount(np.arange(self.samples) % GROUPS)
+        most_groups = np.clip(GROUP_TOKENS // max(count, 1), FEWEST_GROUPS, GROUPS)
+        groups = np.bincount(np.arange(self.samples) % most_groups)
         masses, entropy = np.zeros((len(groups), count + len(starts), 3)), np.zeros(count + len(starts))
         windows = []
         for passage, (begin, start, stop) in enumerate(zip(begins, starts, stops, strict=True)):
@@ -275,7 +281,7 @@ class Scorer:
                     mean_entropy[start : start + step] += torch.special.entr(probabilities).sum(1) / self.samples
             masses = torch.cat(sums).to(totals.device).double()
             masses[:, 0].exp_()
-            totals[index % GROUPS] += masses
+            totals[index % len(totals)] += masses
         if not totals.isfinite().all():
             raise InputError("The model's predictions are not finite.")
         window.masses[:] = totals.cpu().numpy()

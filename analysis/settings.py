@@ -1,5 +1,6 @@
 """The options of the analysis commands."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
@@ -11,6 +12,11 @@ MAX_SAMPLES = 100_000
 MAX_LAGS = 20
 PAPER_CONVENTION = {"start_token": False, "boundary_correction": False, "stride": 1, "word_separator": " "}
 PAPER_WINDOW = 511
+LANGUAGE_MODEL_OPTIONS = (
+    *("samples", "window", "past_training_context", "stride", "context_words", "start_token", "start_with"),
+    *("boundary_correction", "batch_size", "precision"),
+)
+WORD_TABLE_OPTIONS = ("text_id_column", "position_column", "participant_column", "trust_row_order", "word_separator")
 # A classifier's metrics, and whether more of each is better.
 METRICS = {"accuracy": True, "macro_f1": True, "log_loss": False, "calibration_error": False, "brier": False}
 
@@ -39,6 +45,10 @@ class ScoringOptions(LoadingOptions, kw_only=True, frozen=True):
         super().__post_init__()
         if self.start_with is not None and not self.start_token:
             raise InputError("--start-with needs a start token. Pass --start-token too, or leave it out.")
+
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        implied = PAPER_CONVENTION if self.convention == "paper" else {}
+        super().refuse([name for name in names if name not in implied or getattr(self, name) != implied[name]], reason)
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:
@@ -72,6 +82,11 @@ class SurprisalOptions(WordTableOptions, kw_only=True, frozen=True):
     region_column: Annotated[str | None, doc("Sum the words of each text over the regions in this column.")] = None
     unit: Annotated[Literal["bits", "nats"], doc("Unit of surprisal and entropy.")] = "bits"
     entropy: Annotated[bool, doc("Add the entropy of the prediction before and after each row.")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.text_column and self.word_column:
+            raise InputError("A table has a text or a word a row, so pass either --text-column or --word-column.")
 
 
 class ReadingTimeOptions(WordTableOptions, kw_only=True, frozen=True):

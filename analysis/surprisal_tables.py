@@ -17,9 +17,10 @@ from ..loading import hub_commit, load_base_config, model_and_tokenizer
 from ..messages import log
 from ..table_reader import Table, Texts, column_key, text_table
 from ..table_writer import with_columns
+from .alignment import check_length
 from .model_traits import window_size
 from .scoring import Scorer, TextScores
-from .settings import ScoringOptions, SurprisalOptions
+from .settings import WORD_TABLE_OPTIONS, ScoringOptions, SurprisalOptions
 from .word_roles import TEXT_COLUMNS, WORD_NAMES, checked_roles, named_roles, refuse_one_word_of_each_sentence
 from .word_tables import CHUNK, WordColumns, rebuild, whole_text_chunks
 
@@ -39,6 +40,7 @@ def surprisal(model: Any, texts: Texts, tokenizer: Any = None, **options: Any) -
 def surprisal_chunks(model: Any, texts: Texts, tokenizer: Any = None, **options: Any) -> Iterator[pd.DataFrame]:
     """`surprisal`, a chunk of texts at a time."""
     settings = SurprisalOptions.parse(options)
+    settings.check_formats([texts])
     chosen = settings.word_column or settings.text_column
     table = text_table(texts, [chosen] if chosen else [*WORD_NAMES, *TEXT_COLUMNS], settings)
     has_words = settings.word_column or not {*map(column_key, WORD_NAMES)}.isdisjoint(map(column_key, table.columns))
@@ -46,6 +48,7 @@ def surprisal_chunks(model: Any, texts: Texts, tokenizer: Any = None, **options:
         columns, by_word = named_roles(table, settings), True
         chunks = whole_text_chunks(table, columns)
     else:
+        settings.refuse(WORD_TABLE_OPTIONS, "to a text a row")
         columns, by_word = WordColumns("word", ["text_id"], "position", None), False
         chunks = _split_into_words(table, table.require(settings.text_column, TEXT_COLUMNS, "--text-column"))
     region = settings.region_column and table.require(settings.region_column, [], "--region-column")
@@ -64,6 +67,8 @@ def surprisal_chunks(model: Any, texts: Texts, tokenizer: Any = None, **options:
             cuts = np.flatnonzero(frame["position"] == 1)[1:]
             words, rows = [part.tolist() for part in np.split(frame["word"].to_numpy(), cuts)], np.arange(len(frame))
         if scorer is None:
+            if by_word and not any(map(any, words)):
+                raise InputError(f"Column {columns.word!r} of {table.name} holds no words.")
             roles = columns.described() if by_word else "a text a row"
             log.info("Reading %s (%s). It starts: %r.", table.name, roles, " ".join(words[0][:8]))
             scorer = load_scorer(model, tokenizer, settings, settings.entropy)
@@ -102,6 +107,7 @@ def _split_into_words(table: Table, column: str) -> Iterator[pd.DataFrame]:
         return with_columns(frame, {"position": places, "word": pd.Series(words, dtype=object)})
 
     for number, row in enumerate(table.rows(), 1):
+        check_length(as_text(row[index]))
         found = [word for word in as_text(row[index]).split() if visible(word)] or [""]
         rows += [row] * len(found)
         ids += [number] * len(found)

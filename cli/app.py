@@ -56,7 +56,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("path", metavar="PATH", help="A table, or plain text with a text a line.")
     add("--output", metavar="FILE", help=_TABLE)
     add("--explain", action="store_true", help="Show each token's budget and signals, here and as an HTML page.")
-    add("--explain-rows", type=int, default=20, metavar="N", help="Rows to explain. The default is the first 20.")
+    add("--explain-rows", type=int, metavar="N", help="Rows to explain. The default is the first 20.")
     add("--html", metavar="FILE", help="The page to write. The default is named after the output or the input.")
 
     add = command(top, "surprisal", commands.surprisal, SurprisalOptions)

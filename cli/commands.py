@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from .. import analysis, train
-from ..analysis.settings import PredictOptions
 from ..errors import InputError
 from ..files import check_output, is_on_hub, model_files, require_file, write_text
 
@@ -48,7 +47,7 @@ def _write(table: Any, output: str | None) -> None:
 
 
 def _end_run(output: str, auto_class: str) -> None:
-    from ..train.run import leave_processes
+    from ..train.processes import leave_processes
 
     leave_processes()
     log.info("The model is in %s. To load it:\n", output)
@@ -82,18 +81,20 @@ def train_classifier(args: Namespace, options: Keywords) -> None:
 
 def predict(args: Namespace, options: Keywords) -> None:
     """Label each row of a file with a classifier."""
+    if args.explain_rows is not None and not (args.explain or args.html):
+        raise InputError("--explain-rows does not apply without --explain.")
     page = Path(args.html or Path(args.output or Path(args.path).name).with_suffix(".explained.html"))
     outputs = {"--output": args.output, "--html": page if args.explain or args.html else None}
     _check_outputs(outputs, [require_file(args.path), *model_files(args.model)])
     _check_models(args.model)
-    from ..analysis.predictions import Predictor, explanation_page
+    from ..analysis.predictions import explanation_page, open_predictor
 
-    predictor = Predictor(args.model, args.path, None, PredictOptions.parse(options))
+    predictor = open_predictor(args.model, args.path, None, options)
     _write(predictor.chunks(), args.output)
     if args.explain or args.html:
         from .display import show_explanation
 
-        explanation = predictor.explain(max(args.explain_rows, 1))
+        explanation = predictor.explain(20 if args.explain_rows is None else max(args.explain_rows, 1))
         show_explanation(explanation, stderr=True)
         write_text(page, explanation_page(explanation))
         log.info("The page is %s", page)

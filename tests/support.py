@@ -23,6 +23,7 @@ LM_OPTIONS = {
     "config": {"n_embd": 32, "n_head": 2},
     "context": 32,
     "vocab_size": 400,
+    "min_rows": 1,
     "batch_size": 8,
     "max_steps": 6,
 }

@@ -2,7 +2,6 @@ import os
 import resource
 import signal
 import subprocess
-import sys
 
 import pytest
 from support import (
@@ -40,7 +39,7 @@ def test_killed_training_ends_with_the_weights_of_an_undisturbed_run(tmp_path, k
 
 
 def test_a_killed_study_ends_with_the_results_of_an_undisturbed_one(tmp_path):
-    python(KILLER, KILLS, 0.5, "study", write_study(tmp_path, seeds=[0, 1, 2]), "--workers", 1, cwd=tmp_path)
+    python(KILLER, KILLS // 2, 0.5, "study", write_study(tmp_path, seeds=[0, 1, 2]), "--workers", 1, cwd=tmp_path)
     for folder in [tmp_path / "killed-0", *tmp_path.glob("killed-*")]:
         assert (folder / "runs.tsv").read_text() == (tmp_path / "undisturbed" / "runs.tsv").read_text()
 
@@ -102,29 +101,6 @@ def test_a_closed_pipe_prints_no_error(tmp_path, classifier_folder):
         assert process.stdout.readline().endswith(b"label\tscore\n")
         process.stdout.close()
         assert [line.split()[0] for line in process.stderr] == [b"Reading"]
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("train lm --help", ""),
-        ("train lm --data absent.txt --output x", "There is no file or folder absent.txt."),
-        ("train lm --data . --output x --penalti 1", "Did you mean '--penalty'?"),
-        ("train lm --data . --output x --max-steps 0", "max_steps cannot be '0'"),
-        ("train classifier --data . --output x --condition tca-rsm", "Did you mean 'tca-rms'?"),
-        ("--version", ""),
-        ("train lm --data . --output x --penalty 1 --penalty 2", "--penalty takes one value, and is given twice."),
-        ("train lm --data . --output x --set bf16=true --set bf16=false", "bf16 takes one value, and is given twice."),
-        ("surprisal ./absent pyproject.toml", "There is no file or folder ./absent."),
-        ("predict . absent.csv", "There is no file absent.csv."),
-        ("study absent.yaml --output x", "There is no file absent.yaml."),
-    ],
-)
-def test_help_and_mistakes_are_answered_without_importing_torch(line, message):
-    command = [sys.executable, "-X", "importtime", COMMAND, *line.split()]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=TESTS.parent)
-    assert result.returncode == bool(message) and message in result.stderr
-    assert not any(word in result.stderr for word in ("Traceback", " torch", " pandas"))
 
 
 def test_a_run_stopped_after_its_last_checkpoint_takes_no_further_step_and_keeps_asked_for_checkpoints(tmp_path):

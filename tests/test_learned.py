@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from cogformers.train import learned, train_lm
 from cogformers.train.learned import measure_learning
+from cogformers.train.settings import LMOptions
 
 
 def blocks(rows):
@@ -29,7 +30,9 @@ def test_the_figures_of_a_noise_free_model_by_hand(tmp_path):
     model, start = tiny_lm(memory_noise=False), tiny_lm(memory_noise=False)
     model.save_pretrained(tmp_path / "model")
     start.save_pretrained(tmp_path / "start")
-    figures = measure_learning(tmp_path / "model", str(tmp_path / "start"), blocks(TRAIN), blocks(VALIDATION))
+    figures = measure_learning(
+        tmp_path / "model", LMOptions(from_model=str(tmp_path / "start")), blocks(TRAIN), blocks(VALIDATION)
+    )
 
     rows = [torch.tensor(row) for row in VALIDATION]
     targets = torch.cat([row[1:] for row in rows])
@@ -65,7 +68,7 @@ def test_at_the_span_the_noise_is_as_large_as_the_values():
 @pytest.mark.parametrize(("penalty", "settled"), [(0, 1), (0.01, 0)])
 def test_decay_has_not_settled_while_the_objective_still_pushes_it(tmp_path, penalty, settled):
     tiny_lm(initial_decay=0.01, precision_penalty=penalty).save_pretrained(tmp_path)
-    assert measure_learning(tmp_path, None, blocks(TRAIN), blocks(VALIDATION))["eval_decay_settled"] == settled
+    assert measure_learning(tmp_path, LMOptions(), blocks(TRAIN), blocks(VALIDATION))["eval_decay_settled"] == settled
 
 
 @pytest.fixture

@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 from support import python
 from torch.testing import assert_close
 
-from cogformers.noisy_attention import Layout, Memory, blocked_attention, noisy_attention, reference_attention
+from cogformers.noisy_attention import (
+    Layout,
+    Memory,
+    blocked_attention,
+    noisy_attention,
+    reference_attention,
+)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -105,6 +111,23 @@ def test_kernel_runs_inside_a_compiled_function():
 
     compiled = torch.compile(lambda q, *others: fused_attention(q * 1, *others), backend="aot_eager")
     assert_near_reference(compiled, *case(1, 9, 9, 32, [0.3], "none", torch.float16, DEVICE), 0.005)
+
+
+def test_the_blocked_path_serves_where_triton_cannot_build(monkeypatch):
+    pytest.importorskip("triton")
+    calls = []
+
+    def no_compiler(*inputs):
+        calls.append(inputs)
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr("cogformers.noisy_attention_triton.fused_attention", no_compiler)
+    monkeypatch.setattr("cogformers.noisy_attention._suits_kernel", lambda q: True)
+    monkeypatch.setattr("cogformers.noisy_attention._Kernel.may_work", True)
+    monkeypatch.setattr("cogformers.noisy_attention._Kernel.has_run", False)
+    for _ in range(2):
+        assert_near_reference(noisy_attention, *case(1, 9, 9, 32, [0.3], "none", torch.float32, "cpu"), 2e-4)
+    assert len(calls) == 1
 
 
 COMPILE = """

@@ -86,6 +86,41 @@ def test_an_honest_table_never_gives_another_number(score, tmp_path_factory, wri
         assert_allclose(result.surprisal, score(STORIES).surprisal[result.key.str[1:].astype(int)], atol=1e-3)
 
 
+@st.composite
+def honest_units(draw):
+    """A table of reading times in other units and spellings, how to write it, and the options that say so."""
+    table, options = pd.read_json(CASES / "array.json"), {}
+    if draw(st.booleans()):
+        table, options["time_unit"] = table.assign(time=table.time / 1000), "s"
+    name, factor, settled = draw(
+        st.sampled_from(
+            [
+                ("surprisal", 1, {}),
+                ("surprisal_nats", np.log(2), {}),
+                ("logprob", -np.log(2), {"log_probabilities": True, "unit": "nats"}),
+                ("log2prob", -1, {"log_probabilities": True, "unit": "bits"}),
+            ]
+        )
+    )
+    table[name] = table.pop("surprisal") * factor
+    table = table.rename(columns={"time": draw(st.sampled_from(["time", "RT", "Reading Time"]))})
+    separator, decimal = draw(st.sampled_from([",.", ";,", "\t.", "\t,"]))
+    return table, name, {"sep": separator, "decimal": decimal}, options | settled | {"decimal": decimal}
+
+
+@given(honest_units())
+def test_honest_units_never_give_another_number(tmp_path_factory, written):
+    table, column, form, settled = written
+    table.to_csv(path := tmp_path_factory.getbasetemp() / "units.csv", index=False, **form)
+    try:
+        result = fit(path, surprisal_column=column)
+    except InputError as error:
+        assert re.search(r"--\w+", str(error))
+        result = fit(path, surprisal_column=column, **settled)
+    figures = ["rows", "delta_ll", "slope_sum"]
+    assert_allclose(result.results[figures], fit("array.json").results[figures], rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     "change",
     [

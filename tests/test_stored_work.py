@@ -6,10 +6,12 @@ import shutil
 import pandas as pd
 import pytest
 import torch
+import yaml
 from support import TESTS, read_tsv
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from cogformers.errors import InputError
+from cogformers.files import read_json, write_json
 from cogformers.train import lm, run_study
 from cogformers.train.run import settings_identity
 from cogformers.train.run_folder import RunFolder
@@ -84,3 +86,19 @@ def test_a_finished_study_opens_even_if_its_data_is_now_read_differently(tmp_pat
     runs = run_study(tmp_path / "study.yaml", tmp_path / "out").runs
     assert runs.perplexity.tolist() == pytest.approx(read_tsv(STORED / "lm-study" / "out" / "runs.tsv").perplexity)
     assert "The results are 0.1.0's" in caplog.text
+
+
+def test_a_stored_study_keeps_its_tokenizer_and_its_idle_options(tmp_path, monkeypatch):
+    shutil.copytree(STORED / "study", tmp_path, dirs_exist_ok=True)
+    study, manifest = yaml.safe_load((tmp_path / "study.yaml").read_text()), read_json(tmp_path / "out/manifest.json")
+    study["settings"]["data_config"], study["seeds"] = "idle", [7]
+    for entry in manifest["datasets"].values():
+        entry["settings"]["data_config"] = "idle"
+    (tmp_path / "study.yaml").write_text(yaml.safe_dump(study))
+    write_json(tmp_path / "out/manifest.json", manifest)
+    started = []
+    monkeypatch.setattr("cogformers.train.study._do", lambda jobs, data, *_: started.extend(data.values()))
+    run_study(tmp_path / "study.yaml", tmp_path / "out")
+    assert [entry.data.options.min_rows for entry in started] == [1]
+    with pytest.raises(InputError, match="does not apply"):
+        run_study(tmp_path / "study.yaml", tmp_path / "new")

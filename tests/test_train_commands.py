@@ -128,8 +128,8 @@ def test_continuing_from_gpt2_and_from_wmgpt2(tmp_path, lm_folder):
     torch.testing.assert_close(
         *(AutoModel.from_pretrained(folder).decay_rates() for folder in (tmp_path / "b", lm_folder))
     )
-    train_lm(text, tmp_path / "c", from_model=lm_folder, noise=False, arguments={"save_steps": 1}, **short)
-    train_lm(text, tmp_path / "d", from_model=tmp_path / "c" / "checkpoint-1", **short)
+    train_lm(text, tmp_path / "c", from_model=lm_folder, noise=False, arguments={"save_steps": 1}, max_steps=2)
+    train_lm(text, tmp_path / "d", from_model=tmp_path / "c" / "checkpoint-1", max_steps=2)
     assert not AutoModel.from_pretrained(tmp_path / "d").config.memory_noise
     assert str(tmp_path) not in (tmp_path / "a" / "README.md").read_text()
 

@@ -21,6 +21,7 @@ from ..hardware import keep_freed_memory, own_random_numbers, seed_device
 from . import hub
 from .background_push import BackgroundPush
 from .card import CARD, model_card, training_record
+from .processes import on_main_process
 
 LOSS_TOTAL = "loss_total.json"
 
@@ -97,7 +98,8 @@ class CogformersTrainer(Trainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._loss_total = None
         output = super().train(*args, **kwargs)
-        self._background.finish()
+        if self.args.push_to_hub:
+            on_main_process(self._background.finish)
         return output._replace(training_loss=output.metrics["train_loss"])
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -175,7 +177,13 @@ class CogformersTrainer(Trainer):
         if not self.accelerator.is_fsdp2 and not norm.isfinite():
             raise self._diverged("The weights are")
         with _saving():
+            if self._saves_only_shards() and not self.is_in_train:
+                self._save(output_dir, self.accelerator.get_state_dict(self.model))
             super().save_model(output_dir, _internal_call)
+
+    def _saves_only_shards(self) -> bool:
+        """Under FSDP 2's default, Trainer keeps shards in its checkpoints, and `save_model` saves nothing."""
+        return self.is_fsdp_enabled and "FULL" not in str(self.accelerator.state.fsdp_plugin.state_dict_type)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         with _saving():

@@ -15,13 +15,13 @@ from ..analysis.inference import inference_twin
 from ..analysis.settings import METRICS
 from ..configuration import TCAConfig
 from ..errors import InputError, as_input_error
-from ..hardware import default_device
-from ..loading import check_vocabulary, load_config, load_model
+from ..loading import check_vocabulary, load_model
 from ..messages import log
 from ..modeling_tca import TCAForSequenceClassification
 from ..table_reader import Source
 from .labelled import LabelledData
-from .run import check_names, on_main_process, run, training_arguments
+from .processes import on_main_process, start_processes
+from .run import check_names, run, source_config, training_arguments, training_device
 from .run_folder import RunFolder
 from .settings import ADAPTIVE_TWINS, CLASSIFIER_SHAPE, CONDITIONS, RECIPES, ClassifierOptions
 from .tca_trainer import TCATrainer
@@ -38,6 +38,7 @@ def train_classifier(
     The keywords are the fields of `ClassifierOptions`. The same call resumes an interrupted run.
     """
     settings = check(ClassifierOptions.parse(options))
+    start_processes(settings)
     return fit(LabelledData(data, validation, test, settings), output, settings)
 
 
@@ -51,8 +52,10 @@ def check(options: ClassifierOptions) -> ClassifierOptions:
             TCAConfig(**CLASSIFIER_SHAPE | _switches(options))
     elif options.tokenizer or options.vocab_size:
         raise InputError("--from decides the tokenizer. Leave out --tokenizer and --vocab-size.")
-    elif (kind := load_config(options.from_model, options.trust_remote_code).model_type) not in ("bert", "tca"):
+    elif (kind := source_config(options).model_type) not in ("bert", "tca"):
         raise InputError(f"--from takes a BERT or a cogformers classifier, and {options.from_model} is a {kind}.")
+    elif kind == "tca":
+        options.refuse(["encoder"], "to a cogformers classifier, which is taken whole")
     return options
 
 
@@ -79,7 +82,7 @@ def _measure(data: LabelledData, saved: Path) -> dict[str, float]:
     """The metrics of the saved model in fp32, which are what `predict` gives whatever precision trained it."""
     from ..analysis.metrics import classification_metrics
 
-    model = inference_twin(load_model(AutoModelForSequenceClassification, saved).to(default_device()))
+    model = inference_twin(load_model(AutoModelForSequenceClassification, saved).to(training_device(data.options)))
     results: dict[str, float] = dict(data.counts)
     for split, prefix in (("validation", "eval"), ("test", "test")):
         if split in data.splits:
@@ -94,7 +97,9 @@ def _make_trainer(
 ) -> TCATrainer:
     if budgets is None and options.condition in ADAPTIVE_TWINS:
         log.info("Training the adaptive twin, whose mean budgets the fixed gate takes.")
-        twin = msgspec.structs.replace(options, condition=ADAPTIVE_TWINS[options.condition], push_to_hub=None)
+        twin = msgspec.structs.replace(
+            options, condition=ADAPTIVE_TWINS[options.condition], push_to_hub=None, public=False
+        )
         budgets = mean_budgets(fit(data, folder.path / "adaptive-twin", twin), "eval_")
     tokenizer, examples = data.tokenized
     set_seed(options.seed)
@@ -118,7 +123,9 @@ def _make_trainer(
         "per_device_eval_batch_size": 64,
         "weight_decay": 0.01,
     }
-    args = training_arguments(folder, options, len(train), 64 if default_device().type == "cpu" else 256, 6, defaults)
+    args = training_arguments(
+        folder, options, len(train), 64 if training_device(options).type == "cpu" else 256, 6, defaults
+    )
     log.info("Training on %s rows with %d labels.", f"{len(train):,}", len(data.names))
     validation = sorted(examples["validation"], key=lambda example: len(example["input_ids"]))
     dropout = options.token_dropout
@@ -146,7 +153,8 @@ def _make_model(data: LabelledData, options: ClassifierOptions) -> tuple[Any, st
             if isinstance(table, nn.Embedding):
                 table.weight.detach().mul_(0.1)
         return model, "scratch"
-    before = load_config(source)
+    before = source_config(options)
+    fields["revision"] = options.revision
     if before.model_type == "bert":
         whole = options.encoder == "whole" if options.encoder else TCAConfig(**_switches(options)).is_bert_attention
         return TCAForSequenceClassification.from_encoder(

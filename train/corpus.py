@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,18 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..cells import as_text
 from ..errors import InputError
-from ..files import digest, is_on_hub, open_text, require_text
+from ..files import digest, is_on_hub, open_text, read_lines, require_text
 from ..head_loss import IGNORED
 from ..loading import END_OF_TEXT, plain_backend
 from ..messages import log
 from ..table_reader import Table, text_or_table
+from . import wikitext
 from .settings import LMOptions
 from .sources import files_in, hub_splits, split_of
 
 TEXT_COLUMNS = ("text", "content", "sentence", "document", "body")
 PIECE = 2**16  # characters read and tokenised at once
+LONGEST_PIECE = 4 * PIECE
 TOKENIZER_SAMPLE = 100_000_000  # characters
 _WRAP = re.compile(r"(?<=\S)[ \t]*\n[ \t]*(?=\S)")
 _LAST_WORD = re.compile(r"\s+\S+\s*\Z")
@@ -36,6 +38,7 @@ class Corpus:
 
     sources: list[Any]  # paths and datasets.Dataset objects
     options: LMOptions
+    has_wikitext: bool = False  # known once it has been read
 
     def pieces(self) -> Iterator[Piece]:
         """The text, in which `<|endoftext|>` also ends a document."""
@@ -50,19 +53,38 @@ class Corpus:
                     at_start = is_last
 
     def _pieces_as_stored(self) -> Iterator[Piece]:
-        needs = [self.options.text_column] if self.options.text_column else TEXT_COLUMNS
         for source in self.sources:
-            if not isinstance(source, Path):
-                for rows in source.to_pandas(batched=True):
-                    yield from self._rows(Table(rows, needs, self.options))
-            elif table := text_or_table(source, needs, self.options):
-                yield from self._rows(table)
+            rows = self._rows(source)
+            if rows is None:
+                with open_text(source, self.options.encoding) as file:
+                    top = file.read(1000).split("\n")
             else:
+                top = list(islice(rows, 3))
+                rows = chain(top, rows)
+            if wikitext.starts_with_title(top) and not self.options.verbatim:
+                self.has_wikitext = True
+                lines = read_lines(source, self.options.encoding) if rows is None else rows
+                yield from ((article, True) for article in wikitext.articles(lines))
+            elif rows is None:
                 yield from self._file(source)
+            else:
+                yield from ((row.strip(), True) for row in rows if row.strip())
 
-    def _rows(self, table: Table) -> Iterator[Piece]:
+    def _rows(self, source: Any) -> Iterator[str] | None:
+        """The texts of a table or a Hub data set, or None for a text file."""
+        needs = [self.options.text_column] if self.options.text_column else TEXT_COLUMNS
+        if not isinstance(source, Path):
+            tables = (Table(rows, needs, self.options) for rows in source.to_pandas(batched=True))
+            return chain.from_iterable(map(self._texts, tables))
+        table = text_or_table(source, needs, self.options)
+        return None if table is None else self._texts(table)
+
+    def _texts(self, table: Table) -> Iterator[str]:
         index = table.columns.index(table.require(self.options.text_column, TEXT_COLUMNS, "--text-column"))
-        return ((text, True) for row in table.rows() if (text := as_text(row[index]).strip()))
+        return (as_text(row[index]) for row in table.rows())
+
+    def is_table(self, source: Any) -> bool:
+        return self._rows(source) is not None
 
     def _file(self, path: Path) -> Iterator[Piece]:
         """A file in pieces. They are cut where a word ends, so that they tokenise as the whole would."""
@@ -70,8 +92,7 @@ class Corpus:
             text = require_text(file.read(PIECE), path).removeprefix("\ufeff").lstrip()
             while more := require_text(file.read(PIECE), path):
                 text = self._unwrapped(text + more)
-                last_word = _LAST_WORD.search(text, max(0, len(text) - 1000))
-                cut = last_word.start() if last_word else len(text)
+                cut = _last_word_start(text, len(text))
                 yield text[:cut], False
                 text = text[cut:]
             if text:
@@ -83,19 +104,23 @@ class Corpus:
     def sample(self) -> Iterator[str]:
         """The text that a tokenizer is trained on."""
         size = 0
-        for text, _ in self.pieces():
+        for text, _ in _short(self.pieces()):
             yield text
             if (size := size + len(text)) > TOKENIZER_SAMPLE:
                 return
 
     def digest(self, split: str) -> str:
-        if not any(text.strip() for text, _ in self.pieces()):
+        start = next((text for text, _ in self.pieces() if text.strip()), None)
+        if start is None:
             raise InputError(f"The {split} data holds no text.")
+        log.info("The %s text starts: %r.", split, start[:60])
+        if self.has_wikitext:
+            log.info("It is WikiText, so each article is a document, in ordinary spelling.")
         return digest(self.pieces())
 
     def blocks(self, tokenizer: Any, length: int) -> Iterator[dict[str, np.ndarray]]:
         """Blocks of `length` tokens, with the end token after each document. The last block may be shorter."""
-        pieces, tokens = self.pieces(), []
+        pieces, tokens = _short(self.pieces()), []
         backend = plain_backend(tokenizer)
         while batch := list(_take(pieces, 16 * PIECE)):
             encodings = backend.encode_batch_fast([text for text, _ in batch], add_special_tokens=False)
@@ -120,6 +145,22 @@ class Corpus:
             ).with_format("numpy")
         except datasets.exceptions.DatasetGenerationError as error:
             raise error.__cause__ or error from None
+
+
+def _last_word_start(text: str, end: int) -> int:
+    """Where to cut a text at about `end`: before a space, if there is one near."""
+    last_word = _LAST_WORD.search(text, max(0, end - 1000), end)
+    return last_word.start() if last_word else end
+
+
+def _short(pieces: Iterator[Piece]) -> Iterator[Piece]:
+    """The same text, with a long row in several pieces. A tokenizer needs a hundred times the memory of its input."""
+    for text, ends in pieces:
+        while len(text) > LONGEST_PIECE:
+            cut = _last_word_start(text, LONGEST_PIECE)
+            yield text[:cut], False
+            text = text[cut:]
+        yield text, ends
 
 
 def _take(pieces: Iterator[Piece], characters: int) -> Iterator[Piece]:
@@ -165,11 +206,23 @@ def open_corpora(data: Sequence[str], validation: Sequence[str], options: LMOpti
     held_out = {source.resolve() for source in sources["validation"] if isinstance(source, Path)}
     rest = [source for source in sources["train"] if not isinstance(source, Path) or source.resolve() not in held_out]
     sources["train"] = rest or sources["train"]  # a validation file may lie inside the training folder
-    for split, found in sources.items():
-        shown = [str(source) if isinstance(source, Path) else "a Hub data set" for source in found]
-        if shown:
-            log.info("Reading %s%s as the %s text.", ", ".join(shown[:3]), " …" * (len(shown) > 3), split)
-    return {split: Corpus(found, options) for split, found in sources.items() if found}
+    corpora = {split: Corpus(found, options) for split, found in sources.items() if found}
+    _refuse_idle_options(Corpus([*sources["train"], *sources["validation"]], options))
+    for split, corpus in corpora.items():
+        shown = [str(source) if isinstance(source, Path) else "a Hub data set" for source in corpus.sources]
+        log.info("Reading %s%s as the %s text.", ", ".join(shown[:3]), " …" * (len(shown) > 3), split)
+    return corpora
+
+
+def _refuse_idle_options(everything: Corpus) -> None:
+    options, sources = everything.options, everything.sources
+    options.check_formats(sources)
+    if all(isinstance(source, Path) for source in sources):
+        options.refuse(["data_config"], "without a Hub data set")
+    if options.unwrap and all(map(everything.is_table, sources)):
+        options.refuse(["unwrap"], "to tables")
+    if options.text_column and not any(map(everything.is_table, sources)):
+        options.refuse(["text_column"], "to text files")
 
 
 def collate_blocks(rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:

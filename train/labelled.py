@@ -13,9 +13,10 @@ from ..analysis.labels import MISSING_LABELS, class_names, label_key, label_targ
 from ..cells import as_text
 from ..errors import InputError
 from ..files import digest, is_on_hub
-from ..loading import load_config, load_tokenizer
+from ..loading import load_tokenizer
 from ..messages import log
 from ..table_reader import Source, Table
+from .run import source_config
 from .settings import ClassifierOptions
 from .sources import hub_splits, split_files
 from .tokenization import train_classifier_tokenizer
@@ -75,6 +76,11 @@ class LabelledData:
                 if split not in found and "" not in found:
                     raise InputError(f"{given} has no {split} split.")
                 sources[split] = found.get(split) or found[""]
+        options.check_formats(source for found in sources.values() for source in found)
+        if not any(isinstance(name, str | Path) and not Path(name).exists() for name in (data, validation, test)):
+            options.refuse(["data_config"], "without a Hub data set")
+        if "validation" in sources:
+            options.refuse(["validation_share"], "beside a validation split")
         self._stated_names: list[str] = []  # the classes of a Hub data set, in the order of their ids
         self.splits = {
             name: pd.concat([self._read(name, source) for source in found], ignore_index=True)
@@ -127,6 +133,8 @@ class LabelledData:
             name: [as_text(cell).strip() for cell in frame[c]]
             for name, c in zip(("text", "pair"), columns, strict=False)
         }
+        if len(frame) and not any(texts["text"]):
+            raise InputError(f"Column {columns[0]!r} of {table.name} holds no text. Is --text-column right?")
         return pd.DataFrame(texts | {"labels": pd.Series(labels.rows, dtype=object)})
 
     def _drop_unlabelled(self) -> None:
@@ -182,15 +190,14 @@ class LabelledData:
         """The tokenizer, and the examples of each split."""
         options, limit = self.options, self.options.config.get("max_position_embeddings", 2**31)
         if name := options.tokenizer or options.from_model:
-            tokenizer = load_tokenizer(name, options.trust_remote_code)
+            tokenizer = load_tokenizer(name, options.trust_remote_code, options.revision)
             if tokenizer.pad_token is None:
                 tokenizer.pad_token = tokenizer.eos_token
         else:
-            tokenizer = train_classifier_tokenizer(
-                self._texts("train").to_numpy().ravel(), options.vocab_size or 16_384
-            )
+            rows = [" ".join(texts) for texts in self._texts("train").itertuples(index=False)]
+            tokenizer = train_classifier_tokenizer(rows, options.vocab_size or 16_384, options.min_rows)
         if options.from_model:
-            limit = load_config(options.from_model, options.trust_remote_code).max_position_embeddings
+            limit = source_config(options).max_position_embeddings
         length = options.max_length or min(512, limit)
         if not 4 <= length <= limit:
             raise InputError(f"--max-length must be at least 4, and no more than the model's {limit:,} positions.")

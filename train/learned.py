@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM
 
-from ..hardware import default_device, own_random_numbers
+from ..hardware import named_device, own_random_numbers
 from ..head_loss import IGNORED, next_token_targets
 from ..loading import load_config, load_model
 from ..modeling_wmgpt2 import WMGPT2ForCausalLM
 from .corpus import collate_blocks
+from .settings import LMOptions
 
 SAMPLE_TOKENS = 8192  # of the validation text, for the context's gain, the span and whether θ settled
 BATCH_TOKENS = 2048
@@ -31,9 +32,9 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def measure_learning(saved: Path, start: str | None, train: Any, validation: Any) -> dict[str, float]:
-    """The figures of a saved model, given the checkpoint that it started from and its blocks of tokens."""
-    model = load_model(AutoModelForCausalLM, saved).to(default_device())
+def measure_learning(saved: Path, options: LMOptions, train: Any, validation: Any) -> dict[str, float]:
+    """The figures of a saved model, given the options of its run and its blocks of tokens."""
+    model = load_model(AutoModelForCausalLM, saved).to(named_device(options.device))
     blocks = min(len(validation), math.ceil(SAMPLE_TOKENS / model.config.context))
     sample = list(batches(validation.select(np.linspace(0, len(validation) - 1, blocks, dtype=int)), model.device))
     with_context = _cross_entropy(model, sample)
@@ -44,16 +45,17 @@ def measure_learning(saved: Path, start: str | None, train: Any, validation: Any
     if model.config.memory_noise:
         figures["memory_span"] = memory_spans(model, sample).mean().item()
         figures["decay_settled"] = float(_has_settled(model, sample, with_context))
-    if start is not None:
-        at_start = _cross_entropy(_as_it_was(start), batches(validation, model.device))
+    if options.from_model is not None:
+        start = _as_it_was(options.from_model, options.revision).to(model.device)
+        at_start = _cross_entropy(start, batches(validation, model.device))
         figures["start_perplexity"] = math.exp(min(at_start, 700))
     return {f"eval_{name}": value for name, value in figures.items()}
 
 
-def _as_it_was(name: str) -> Any:
-    if load_config(name).model_type == "gpt2":
-        return WMGPT2ForCausalLM.from_gpt2(name, memory_noise=False).to(default_device())
-    return load_model(AutoModelForCausalLM, name).to(default_device())
+def _as_it_was(name: str, revision: str | None) -> Any:
+    if load_config(name, revision=revision).model_type == "gpt2":
+        return WMGPT2ForCausalLM.from_gpt2(name, revision=revision, memory_noise=False)
+    return load_model(AutoModelForCausalLM, name, revision=revision)
 
 
 def batches(blocks: Any, device: torch.device) -> Iterator[Batch]:

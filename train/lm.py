@@ -1,24 +1,27 @@
 """Training WMGPT2 from raw text."""
 
 import math
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import parse_flag_from_env
 from filelock import FileLock
 from transformers import AutoModelForCausalLM, SchedulerType, TrainingArguments, set_seed
 
 from ..configuration import WMGPT2Config
 from ..errors import InputError, as_input_error
 from ..files import digest
-from ..loading import check_vocabulary, load_config, load_model, load_tokenizer
+from ..loading import check_vocabulary, load_model, load_tokenizer
 from ..messages import log
 from ..modeling_wmgpt2 import WMGPT2ForCausalLM
 from .card import latest_evaluation
 from .corpus import collate_blocks, end_token, open_corpora
 from .learned import failure, measure_learning, summary
-from .run import check_names, on_main_process, run, training_arguments
+from .processes import on_main_process, start_processes
+from .run import check_names, run, source_config, training_arguments, training_device
 from .run_folder import RunFolder
 from .settings import ADAMW_RATES, GPT2_VOCAB_SIZE, MUON_RATES, PAPER_VOCAB_SIZE, PRESETS, PRETRAINED_LM, LMOptions
 from .sources import Sources, as_names
@@ -37,6 +40,7 @@ def train_lm(data: Sources, output: str | Path, validation: Sources = (), **opti
     The keywords are the fields of `LMOptions`. The same call resumes an interrupted run.
     """
     settings = complete(LMOptions.parse(options))
+    start_processes(settings)
     metrics = fit(LMData(data, validation, settings), output, settings)
     for line in summary(metrics, frozen=settings.decay_learning_rate == 0):
         log.info("%s", line)
@@ -45,11 +49,19 @@ def train_lm(data: Sources, output: str | Path, validation: Sources = (), **opti
     return metrics
 
 
+def _flattens_weights(options: LMOptions) -> bool:
+    """Whether the run will use DeepSpeed or FSDP 1, which rule Muon out."""
+    deepspeed = options.arguments.get("deepspeed") or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED")
+    return bool(deepspeed) or (
+        parse_flag_from_env("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION", "1") == "1"
+    )
+
+
 def _preset_defaults(options: LMOptions) -> dict[str, Any]:
     name = options.preset or "small"
     defaults = dict(PRESETS[name])
     defaults["recipe"] = options.recipe or defaults["recipe"]
-    takes_muon = defaults["recipe"] == "ours" and "optim" not in options.arguments
+    takes_muon = defaults["recipe"] == "ours" and "optim" not in options.arguments and not _flattens_weights(options)
     defaults["learning_rate"] = (MUON_RATES if takes_muon else ADAMW_RATES)[name]
     if "n_positions" in options.config:
         defaults["context"] = options.config["n_positions"]
@@ -69,7 +81,7 @@ def complete(options: LMOptions) -> LMOptions:
                 "--from decides the shape, the recipe and the tokenizer. "
                 "Leave out --preset, --recipe, --tokenizer and --vocab-size."
             )
-        source = load_config(options.from_model, options.trust_remote_code)
+        source = source_config(options)
         if source.model_type not in ("gpt2", WMGPT2Config.model_type):
             raise InputError(f"--from takes a GPT-2 or a WMGPT2, and {options.from_model} is a {source.model_type}.")
         context = getattr(source, "training_context", None) or source.n_positions
@@ -139,13 +151,13 @@ class LMData:
 
     def _tokenizer(self, folder: Path) -> Any:
         if self.options.tokenizer:
-            return load_tokenizer(self.options.tokenizer, self.options.trust_remote_code)
+            return load_tokenizer(self.options.tokenizer, self.options.trust_remote_code, self.options.revision)
         if not folder.exists():
             log.info("Training a tokenizer.")
             partial_folder = folder.with_suffix(".partial")
-            train_lm_tokenizer(self.corpora["train"].sample(), self.options.vocab_size or 0).save_pretrained(
-                partial_folder
-            )
+            sample = self.corpora["train"].sample
+            tokenizer = train_lm_tokenizer(sample, self.options.vocab_size or 0, self.options.min_rows)
+            tokenizer.save_pretrained(partial_folder)
             partial_folder.rename(folder)
         return load_tokenizer(folder)
 
@@ -153,15 +165,15 @@ class LMData:
 def fit(data: LMData, output: str | Path, options: LMOptions, cache: Path | None = None) -> dict[str, float]:
     """One run. Runs on the same data may share a `cache` of its tokenised form."""
     make_trainer = partial(_make_trainer, data, options, cache)
-    return run(output, options, data.identity, make_trainer, partial(_final_metrics, options.from_model))
+    return run(output, options, data.identity, make_trainer, partial(_final_metrics, options))
 
 
-def _final_metrics(start: str | None, trainer: WMTrainer, saved: Path) -> dict[str, float]:
+def _final_metrics(options: LMOptions, trainer: WMTrainer, saved: Path) -> dict[str, float]:
     metrics = dict(latest_evaluation(trainer))
     if metrics.pop("step", None) != trainer.state.global_step or trainer.args.load_best_model_at_end:
         metrics = trainer.evaluate()
     return metrics | on_main_process(
-        lambda: measure_learning(saved, start, trainer.train_dataset, trainer.eval_dataset)
+        lambda: measure_learning(saved, options, trainer.train_dataset, trainer.eval_dataset)
     )
 
 
@@ -172,6 +184,8 @@ def _make_trainer(data: LMData, options: LMOptions, cache: Path | None, folder: 
         model = _make_model(options, tokenizer)
     if options.penalty and not model.config.memory_noise:
         raise InputError("A model without noise has no precision to penalise. Pass --noise, or leave out --penalty.")
+    if not model.config.memory_noise:
+        options.refuse(["decay_learning_rate"], "to a model without noise")
     check_vocabulary(model, tokenizer)
     tokenizer.model_max_length = model.config.n_positions
     tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
@@ -180,7 +194,7 @@ def _make_trainer(data: LMData, options: LMOptions, cache: Path | None, folder: 
     for config in (model.config, model.generation_config):
         config.pad_token_id = tokenizer.pad_token_id
 
-    device_tokens = 8192 if torch.cuda.is_available() else 2048
+    device_tokens = 8192 if training_device(options).type == "cuda" else 2048
     defaults = _OPTIMISER | ({} if "lr_scheduler_type" in options.arguments else _PAPER_SCHEDULE)
     args = training_arguments(folder, options, len(train), device_tokens // model.config.context, 5, defaults)
     if options.recipe == "ours" and options.arguments.keys().isdisjoint({"lr_scheduler_type", "lr_scheduler_kwargs"}):
@@ -216,9 +230,9 @@ def _make_model(options: LMOptions, tokenizer: Any) -> Any:
         is_papers_vocabulary = options.preset == "paper" and len(tokenizer) == GPT2_VOCAB_SIZE
         size = PAPER_VOCAB_SIZE if is_papers_vocabulary else len(tokenizer)
         return WMGPT2ForCausalLM(WMGPT2Config(**{"vocab_size": size, "n_positions": options.context} | tokens | fields))
-    if load_config(source).model_type == "gpt2":
-        return WMGPT2ForCausalLM.from_gpt2(source, **fields)
-    model = load_model(AutoModelForCausalLM, source, **fields)
+    if source_config(options).model_type == "gpt2":
+        return WMGPT2ForCausalLM.from_gpt2(source, revision=options.revision, **fields)
+    model = load_model(AutoModelForCausalLM, source, revision=options.revision, **fields)
     if "initial_decay" in fields:
         model.transformer.memory.set(torch.tensor(float(model.config.initial_decay)))
     return model

@@ -8,24 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import PartialState
-from accelerate.utils import broadcast_object_list
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
 from ..errors import InputError
 from ..files import write_json, write_text
-from ..hardware import fast_at_bf16
-from ..loading import fingerprint
+from ..hardware import fast_at_bf16, named_device
+from ..loading import fingerprint, hub_commit, load_config, load_tokenizer
 from ..messages import log, progress
 from ..options import InputOptions, suggestion
 from . import hub
 from .card import CARD, RECORD, model_card, training_record
+from .processes import on_main_process, process_count
 from .run_folder import SOURCE, RunFolder
 from .settings import TrainOptions
 
 # These change how a run is read, shown or shared, and not its result, so a resumed run may change them.
-_INCIDENTAL = {"push_to_hub", "public", *InputOptions.__struct_fields__}
+_INCIDENTAL = {"push_to_hub", "public", "device", *InputOptions.__struct_fields__}
+_RECORDED_APART = {"revision", "verbatim", "min_rows"}  # the first two in the hashes of the source and the data
 _INCIDENTAL_ARGUMENTS = ("hub_", "logging_", "log_", "report_to", "disable_tqdm", "run_name", "save_")
 _HAS_OPTION = {
     "output_dir": "--output",
@@ -34,36 +34,20 @@ _HAS_OPTION = {
     "hub_private_repo": "--public",
     **dict.fromkeys(("push_to_hub", "hub_model_id"), "--push-to-hub"),
 }
+_SAME_AS_OPTION = {
+    "learning_rate": "learning_rate",
+    "max_steps": "max_steps",
+    "num_train_epochs": "epochs",
+    "bf16": "dtype",
+    "fp16": "dtype",
+    "use_cpu": "device",
+    "precision_penalty": "penalty",
+    "memory_noise": "noise",
+    "training_context": "context",
+}
 _SHOWN = ("loss", "perplexity", "precision_cost", "decay_mean", "accuracy", "macro_f1")
 
 Measure = Callable[[Any, Path], dict[str, float]]  # the final metrics, from the trainer and its saved model
-
-
-def processes() -> Any:
-    """This process among those that `torchrun` or `accelerate launch` started."""
-    return PartialState(cpu=not torch.accelerator.is_available())
-
-
-def on_main_process(work: Callable[[], Any]) -> Any:
-    """Do work once, and give every process its result or its InputError."""
-    state, outcome = processes(), [None]
-    if state.num_processes == 1:
-        return work()
-    if state.is_main_process:
-        try:
-            outcome = [work()]
-        except InputError as error:
-            outcome = [error]  # type: ignore[list-item]
-    (result,) = broadcast_object_list(outcome)
-    if isinstance(result, InputError):
-        raise result
-    return result
-
-
-def leave_processes() -> None:
-    """End the process group together. Left to the interpreter's exit, it sometimes aborts."""
-    processes().wait_for_everyone()
-    processes().destroy_process_group()
 
 
 def check_names(options: TrainOptions, config_class: Any) -> None:
@@ -74,11 +58,33 @@ def check_names(options: TrainOptions, config_class: Any) -> None:
             raise InputError(f"{kind.__name__} has no field {unknown[0]!r}.{suggestion(unknown[0], known)}")
     for name in (name for name in _HAS_OPTION if name in options.arguments):
         raise InputError(f"{name} cannot be set that way. Use {_HAS_OPTION[name]}.")
+    for field, option in _SAME_AS_OPTION.items():
+        if field in options.arguments | options.config:
+            options.refuse([option], f"beside {field}, which takes its place")
+    if options.max_steps or "max_steps" in options.arguments:
+        options.refuse(["epochs"], "beside --max-steps")
+    if options.tokenizer or options.from_model:
+        options.refuse(["vocab_size", "min_rows"], "where no tokenizer is trained")
+    if options.push_to_hub is None:
+        options.refuse(["public"], "without --push-to-hub")
+    if options.from_model is None:
+        options.refuse(["revision"], "without --from")
+    if training_device(options).index:
+        raise InputError("Trainer takes the first GPU that it sees. Choose another with CUDA_VISIBLE_DEVICES.")
+
+
+def training_device(options: TrainOptions) -> torch.device:
+    return named_device(options.device)
+
+
+def source_config(options: TrainOptions) -> Any:
+    """That of the checkpoint to start from."""
+    return load_config(str(options.from_model), options.trust_remote_code, options.revision)
 
 
 def settings_identity(options: TrainOptions) -> dict[str, Any]:
     """The options that decide a run's result."""
-    settings = {name: value for name, value in options.chosen().items() if name not in _INCIDENTAL}
+    settings = {name: value for name, value in options.chosen().items() if name not in _INCIDENTAL | _RECORDED_APART}
     arguments = {name: value for name, value in options.arguments.items() if not name.startswith(_INCIDENTAL_ARGUMENTS)}
     return settings | {"seed": options.seed, "arguments": arguments}
 
@@ -93,7 +99,7 @@ def training_arguments(
         rounds: how many times to evaluate and save.
     """
     assert options.batch_size is not None
-    count = processes().num_processes
+    count = process_count()
     if options.batch_size % count:
         raise InputError(f"The batch size, {options.batch_size}, must be a multiple of the {count} processes.")
     share = options.batch_size // count
@@ -101,7 +107,11 @@ def training_arguments(
     at_once = options.arguments.get("per_device_train_batch_size", at_once)
     steps = options.max_steps or math.ceil((options.epochs or 1) * math.ceil(examples / options.batch_size))
     every = min(math.ceil(options.arguments.get("max_steps", steps) / rounds), 1000)
-    accelerated = torch.accelerator.is_available()
+    device = training_device(options)
+    accelerated = device.type != "cpu"
+    dtype = options.dtype or ("bfloat16" if fast_at_bf16(device) and not options.arguments.get("fp16") else "float32")
+    if dtype == "float16" and not accelerated:
+        raise InputError("A CPU cannot train in float16. Pass --dtype bfloat16 or float32.")
     values = {
         "output_dir": str(folder.path),
         "seed": options.seed,
@@ -112,7 +122,8 @@ def training_arguments(
         "gradient_accumulation_steps": max(1, share // at_once),
         "warmup_steps": steps // 20,
         "optim": "adamw_torch_fused",
-        "bf16": fast_at_bf16() and not options.arguments.get("fp16"),
+        "bf16": dtype == "bfloat16",
+        "fp16": dtype == "float16",
         "use_cpu": not accelerated,
         "dataloader_pin_memory": accelerated,
         "ddp_find_unused_parameters": False,
@@ -168,9 +179,9 @@ def run(
     """Train in a folder, or go on where the same run stopped, and return the metrics."""
     folder = RunFolder(output)
     with ExitStack() as stack:
-        identity = {"data": data_identity, **settings_identity(options)}
+        identity = {"data": data_identity, "min_rows": options.min_rows, **settings_identity(options)}
         if source := options.from_model:
-            identity[SOURCE] = on_main_process(lambda: fingerprint(source))
+            identity[SOURCE] = on_main_process(lambda: fingerprint(source, options.revision))
         on_main_process(lambda: stack.enter_context(folder.claimed(identity)))
         if repository := options.push_to_hub:
             on_main_process(lambda: hub.create_repository(repository, options.public))
@@ -198,6 +209,10 @@ def _train(folder: RunFolder, options: TrainOptions, trainer: Any, measure: Meas
     log.info("The device is %s.", trainer.args.device)
     if checkpoint := on_main_process(folder.last_checkpoint):
         log.info("Resuming from %s", checkpoint)
+        if load_tokenizer(checkpoint).get_vocab() != trainer.processing_class.get_vocab():
+            raise InputError(
+                f"{checkpoint} has another tokenizer. If cogformers 0.1.0 began this run, pass --min-rows 1."
+            )
     results = trainer.train(checkpoint and str(checkpoint)).metrics
     staged = folder.scratch / "model"
     trainer.save_model(str(staged), _internal_call=True)
@@ -207,6 +222,8 @@ def _train(folder: RunFolder, options: TrainOptions, trainer: Any, measure: Meas
         base = options.from_model
         record = training_record(trainer) | {"metrics": results}
         record["base_model"] = None if base is None or Path(base).exists() else base
+        if record["base_model"]:
+            record["settings"]["base_model_revision"] = hub_commit(record["base_model"], options.revision)
         write_json(staged / RECORD, record)
         write_text(staged / CARD, model_card(trainer.model.config.to_dict(), record, options.push_to_hub))
         trainer.state.save_to_json(str(staged / "trainer_state.json"))

@@ -33,8 +33,7 @@ def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> l
 
 def _migrated(identity: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:
     """A stored run's identity, with what format 1 left unsaid."""
-    if SOURCE in present:
-        identity = {SOURCE: present[SOURCE]} | identity
+    identity = {name: present[name] for name in (SOURCE, "min_rows") if name in present} | identity
     is_new_language_model = "context" in identity and "from_model" not in identity
     if not is_new_language_model or "recipe" in identity:
         return identity

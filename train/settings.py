@@ -82,10 +82,19 @@ class TrainOptions(InputOptions, kw_only=True, frozen=True):
     """Options of both training commands."""
 
     from_model: Annotated[str | None, doc("Checkpoint to start from: a folder or a name on the Hub.")] = None
+    revision: Annotated[str | None, doc("Branch, tag or commit of that checkpoint on the Hub.")] = None
+    device: Annotated[str | None, doc("Such as cpu, cuda or mps. The default is the accelerator, if any.")] = None
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"] | None,
+        doc("Type of the matrix products; weights stay in float32. The default is bfloat16 where that is faster."),
+    ] = None
     data_config: Annotated[str | None, doc("Configuration of a Hub data set.")] = None
     text_column: Annotated[str | None, doc("Column of the texts.")] = None
     tokenizer: Annotated[str | None, doc("Tokenizer to use. By default one is trained on the training data.")] = None
     vocab_size: Annotated[Count | None, doc("Most tokens in a trained tokenizer.")] = None
+    min_rows: Annotated[
+        Count, doc("Fewest rows or lines that a trained tokenizer's token must occur in, so that rare names stay out.")
+    ] = 5
     epochs: Annotated[Positive | None, doc("Passes over the training data.")] = None
     max_steps: Annotated[Count | None, doc("Optimiser steps, instead of epochs.")] = None
     batch_size: Annotated[Count | None, doc("Examples in an optimiser step, over all processes.")] = None
@@ -115,6 +124,7 @@ class LMOptions(TrainOptions, kw_only=True, frozen=True):
         doc("Peak learning rate of θ; 0 freezes it. By default θ rises only as fast as the weights can follow."),
     ] = None
     unwrap: Annotated[bool, doc("Join the hard-wrapped lines of each paragraph in text files.")] = False
+    verbatim: Annotated[bool, doc("Take WikiText as it is stored, and not as articles in ordinary spelling.")] = False
 
 
 class ClassifierOptions(TrainOptions, kw_only=True, frozen=True):

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import loky
+import msgspec
 import pandas as pd
 import torch
 from filelock import FileLock
@@ -25,6 +26,7 @@ from ..analysis.study_report import write_study_report
 from ..errors import InputError
 from ..files import read_json, write_json
 from ..messages import log
+from .processes import wait_for_other_nodes
 from .run_folder import LOCK, SOURCE, differences, require_vacant
 from .settings import ADAPTIVE_TWINS, StudyOptions
 from .study_file import Run, Study, read_study
@@ -45,14 +47,20 @@ class StudyResults:
 def run_study(file: str | Path, output: str | Path, **options: Any) -> StudyResults | None:
     """Do the runs of a study file that `output` lacks, and write the tables and the report.
 
-    Under a launcher each process takes a share of the runs. The last to finish writes the report, and the others
-    return None. The keywords are the fields of `StudyOptions`.
+    Under a launcher each process takes a share of the runs. One writes the report once all are done, and the
+    others return None. The keywords are the fields of `StudyOptions`.
     """
     settings, study, folder = StudyOptions.parse(options), read_study(file), Path(output)
     with _alone() as place:
         base = Path(file).resolve().parent
-        data = {name: StudyData.read(study, name, base, settings.trust_remote_code) for name in study.datasets}
+        is_format_1 = (folder / MANIFEST).exists() and read_json(folder / MANIFEST)["format_version"] == 1
+        data = {
+            name: StudyData.read(study, name, base, settings.trust_remote_code, is_format_1) for name in study.datasets
+        }
         _lock_manifest(folder, study, data)
+        if is_format_1:
+            for entry in data.values():  # New runs must pair with the stored ones, whose tokenizer kept every token.
+                entry.data.options = msgspec.structs.replace(entry.data.options, min_rows=1)
         # A fixed gate follows its twin in one job.
         jobs: dict[Run, list[Run]] = {}
         for run in sorted(study.runs(), key=lambda run: run.condition in ADAPTIVE_TWINS):
@@ -60,6 +68,11 @@ def run_study(file: str | Path, output: str | Path, **options: Any) -> StudyResu
         share = list(jobs.values())[place.get("RANK", 0) :: place.get("WORLD_SIZE", 1)]
         if pending := [runs for job in share if (runs := [run for run in job if not is_done(run, folder)])]:
             _do(pending, data, folder, settings, place)
+    if "TORCHELASTIC_RUN_ID" in os.environ and place.get("WORLD_SIZE", 1) > place.get("LOCAL_WORLD_SIZE", 1):
+        log.info("Waiting for the other nodes.")
+        wait_for_other_nodes()
+        if place["RANK"] > 0:
+            return None
     with FileLock(folder / LOCK):
         if not all(run.result_file(folder).exists() for run in study.runs()):
             log.info("This process has done its share. The last one to finish writes the report.")
@@ -82,6 +95,7 @@ def _alone() -> Iterator[dict[str, int]]:
 
 
 def _lock_manifest(folder: Path, study: Study, data: dict[str, StudyData]) -> None:
+    """Record the data and settings, or refuse a change of them."""
     datasets = json.loads(json.dumps({name: entry.identity for name, entry in data.items()}))
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / LOCK):
@@ -142,7 +156,7 @@ def _do(
 
     total, done, start = sum(map(len, jobs)), 0, time.perf_counter()
     log.info("%d runs to do, %d at a time.", total, workers)
-    pool = loky.ProcessPoolExecutor(workers, initializer=start_worker, initargs=(threads,), env=environment)
+    pool = loky.ProcessPoolExecutor(workers, initializer=start_worker, initargs=(threads, os.getpid()), env=environment)
     with tempfile.TemporaryDirectory() as scratch:
         try:
             futures = []

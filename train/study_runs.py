@@ -7,14 +7,17 @@ import shutil
 import signal
 import threading
 import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.metadata import version
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import datasets
+import psutil
 import torch
 import transformers
 from filelock import FileLock
@@ -22,15 +25,15 @@ from filelock import FileLock
 from ..analysis.classification import mean_budgets
 from ..analysis.reading_data import ReadingData
 from ..analysis.settings import ReadingTimeOptions
-from ..errors import InputError
+from ..errors import IdleOption, InputError
 from ..files import digest, read_json, write_json
-from ..loading import TCAConfig, WMGPT2Model, fingerprint, load_config
+from ..loading import TCAConfig, WMGPT2Model, fingerprint
 from ..messages import log
 from ..options import field_name
 from . import classifier, lm
 from .labelled import LabelledData
 from .learned import failure
-from .run import settings_identity
+from .run import settings_identity, source_config
 from .run_folder import SOURCE
 from .settings import ADAPTIVE_TWINS, CONDITIONS, ClassifierOptions, LMOptions
 from .study_file import Run, Study, located, safe_name
@@ -54,31 +57,25 @@ class StudyData:
     identity: dict[str, Any]
 
     @classmethod
-    def read(cls, study: Study, name: str, base: Path, trust_remote_code: bool) -> "StudyData":
-        written = {
-            field_name(key): value for part in (study.settings, study.datasets[name]) for key, value in part.items()
-        }
+    def read(cls, study: Study, name: str, base: Path, trust_remote_code: bool, is_stored: bool) -> "StudyData":
+        """`is_stored` says that the folder is of format 1, whose locked settings may hold options that do not apply."""
+        shared, own = (
+            {field_name(key): value for key, value in part.items()} for part in (study.settings, study.datasets[name])
+        )
+        written = shared | own
         settings: dict[str, Any] = located(written, base) | {"trust_remote_code": trust_remote_code}
-        train, validation, test = (settings.pop(split, None) for split in ("data", "validation", "test"))
-        options: Any
-        if study.task == "lm":
-            if test is not None:
-                raise InputError("A study of task lm scores `validation`, and has no `test`.")
-            options = LMOptions.parse(settings)
-            data: Any = lm.LMData(train, validation or (), lm.complete(options))
-        else:
-            options = classifier.check(ClassifierOptions.parse(settings))
-            _refuse_equal_conditions(study, options.config)
-            if options.from_model and options.encoder is None and _mixes_encoders(study, options.from_model):
-                raise InputError(
-                    f"Say `encoder: whole` or `embeddings` for {name}, or its conditions would differ in that too."
-                )
-            data = LabelledData(train, validation, test, options)
+        splits = {split: settings.pop(split, None) for split in ("data", "validation", "test")}
+        options = (LMOptions if study.task == "lm" else ClassifierOptions).parse(settings)
+        for_other_data = shared.keys() - own.keys() if len(study.datasets) > 1 else ()
+        data = _skipping_idle(settings, written if is_stored else for_other_data, partial(_open, study, name, splits))
+
         locked = settings_identity(options) | {key: written.get(key) for key in ("from_model", "tokenizer")}
         del locked["seed"]
-        source = {SOURCE: fingerprint(options.from_model)} if options.from_model else {}
+        if "min_rows" in options.chosen():
+            locked["min_rows"] = options.min_rows
+        source = {SOURCE: fingerprint(options.from_model, options.revision)} if options.from_model else {}
         reading = {corpus: located(entry, base) for corpus, entry in study.reading_times.items()}
-        corpora = {corpus: _reading_identity(entry) for corpus, entry in reading.items()}
+        corpora = {corpus: _reading_identity(entry, is_stored) for corpus, entry in reading.items()}
         identity = {"records": data.identity, "settings": locked, "reading_times": corpora} | source
         return cls(study, settings, data, reading, identity)
 
@@ -89,6 +86,8 @@ class StudyData:
         """Do a run, and return what the study keeps of it."""
         settings = self.settings | self.study.variants()[run.condition] | {"seed": run.seed}
         if self.study.task == "lm":
+            if not settings["noise"]:
+                settings.pop("decay_learning_rate", None)
             return self._train_lm(run, folder, lm.complete(LMOptions.parse(settings)))
         budgets = None
         if twin := ADAPTIVE_TWINS.get(run.condition):
@@ -117,6 +116,32 @@ class StudyData:
         return result
 
 
+def _skipping_idle(settings: dict[str, Any], excused: Collection[str], use: Callable[[dict[str, Any]], Any]) -> Any:
+    """Use settings, and take out of them each excused option that turns out not to apply."""
+    while True:
+        try:
+            return use(settings)
+        except IdleOption as error:
+            if error.option not in excused or error.option not in settings:
+                raise
+            log.info("%s It is left out here.", error)
+            del settings[error.option]
+
+
+def _open(study: Study, name: str, splits: dict[str, Any], settings: dict[str, Any]) -> Any:
+    if study.task == "lm":
+        if splits["test"] is not None:
+            raise InputError("A study of task lm scores `validation`, and has no `test`.")
+        return lm.LMData(splits["data"], splits["validation"] or (), lm.complete(LMOptions.parse(settings)))
+    options = classifier.check(ClassifierOptions.parse(settings))
+    _refuse_equal_conditions(study, options.config)
+    if options.from_model and options.encoder is None and _mixes_encoders(study, options):
+        raise InputError(
+            f"Say `encoder: whole` or `embeddings` for {name}, or its conditions would differ in that too."
+        )
+    return LabelledData(splits["data"], splits["validation"], splits["test"], options)
+
+
 def _refuse_equal_conditions(study: Study, config: dict[str, Any]) -> None:
     """A field in `config` overrides a condition's, which can make a contrast of a model with itself."""
     models = {name: classifier.switches(name, config) for name in study.variants()}
@@ -125,10 +150,10 @@ def _refuse_equal_conditions(study: Study, config: dict[str, Any]) -> None:
             raise InputError(f"With this `config`, the conditions {one} and {other} are one model. Leave it to them.")
 
 
-def _mixes_encoders(study: Study, source: str) -> bool:
+def _mixes_encoders(study: Study, options: ClassifierOptions) -> bool:
     """Whether by default some conditions would take a whole BERT, and others its embeddings."""
     kinds = {TCAConfig(**CONDITIONS[name]).is_bert_attention for name in study.conditions}
-    return len(kinds) > 1 and load_config(source).model_type == "bert"
+    return len(kinds) > 1 and source_config(options).model_type == "bert"
 
 
 def _metrics(results: dict[str, float], prefix: str) -> dict[str, Any]:
@@ -136,9 +161,12 @@ def _metrics(results: dict[str, float], prefix: str) -> dict[str, Any]:
     return {name.removeprefix(prefix): results[name] for name in kept}
 
 
-def _reading_identity(entry: dict[str, Any]) -> dict[str, Any]:
-    options = ReadingTimeOptions.parse({name: value for name, value in entry.items() if name != "data"})
-    reading = ReadingData(entry["data"], options)
+def _reading_identity(entry: dict[str, Any], is_stored: bool) -> dict[str, Any]:
+    def parse(settings: dict[str, Any]) -> ReadingTimeOptions:
+        return ReadingTimeOptions.parse({name: value for name, value in settings.items() if name != "data"})
+
+    options = parse(entry)
+    reading = _skipping_idle(entry, entry if is_stored else (), lambda rest: ReadingData(rest["data"], parse(rest)))
     records = [
         reading.texts,
         reading.words.to_dict("list"),
@@ -157,20 +185,22 @@ def is_done(run: Run, folder: Path) -> bool:
     return run.result_file(folder).exists() and "metrics" in read_json(run.result_file(folder))
 
 
-def start_worker(threads: int) -> None:
+def start_worker(threads: int, study_process: int) -> None:
     torch.set_num_threads(threads)
     log.setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the study stops its workers itself
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_end_with, args=(study_process,), daemon=True).start()
 
 
-def _end_with(parent: int) -> None:
+def _end_with(study_process: int) -> None:
     """A killed study must not leave its workers running."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
+    with suppress(psutil.NoSuchProcess):
+        study = psutil.Process(study_process)
+        while study.is_running() and study.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
     os._exit(1)
 
 
