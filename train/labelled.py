@@ -194,8 +194,8 @@ class LabelledData:
             if tokenizer.pad_token is None:
                 tokenizer.pad_token = tokenizer.eos_token
         else:
-            rows = [" ".join(texts) for texts in self._texts("train").itertuples(index=False)]
-            tokenizer = train_classifier_tokenizer(rows, options.vocab_size or 16_384, options.min_rows)
+            joined = [" ".join(texts) for texts in self._texts("train").itertuples(index=False)]
+            tokenizer = train_classifier_tokenizer(joined, options.vocab_size or 16_384, options.min_rows)
         if options.from_model:
             limit = source_config(options).max_position_embeddings
         length = options.max_length or min(512, limit)
