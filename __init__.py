@@ -14,7 +14,7 @@ __all__ = [
 
 # Importing torch takes seconds. The command line checks its arguments first and imports what it needs afterwards.
 if Path(sys.argv[0]).stem != "cogformers":
-    from .loading import (
+    from .common.loading import (
         TCAConfig,
         TCAForSequenceClassification,
         TCAModel,

@@ -9,16 +9,16 @@ import pandas as pd
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from ..classification.examples import TEXT_COLUMNS, Example, encode, text_columns
+from ..classification.running import classify, forward_batches, is_multi_label, position_limit, probabilities
+from ..common.inference import inference_twin
+from ..common.loading import model_and_tokenizer
+from ..common.messages import log, progress
 from ..errors import InputError
-from ..loading import model_and_tokenizer
-from ..messages import log, progress
-from ..table_reader import Texts, text_table
-from ..table_writer import with_columns
-from .classification import classify, forward_batches, is_multi_label, position_limit, probabilities
-from .encoding import TEXT_COLUMNS, Example, encode, text_columns
-from .inference import inference_twin
-from .report import Report
-from .settings import PredictOptions
+from ..tabular.reader import Texts, text_table
+from ..tabular.writer import with_columns
+from .options import PredictOptions
+from .report.page import Report
 
 SIGNALS = ("budget", "entropy", "uncertainty", "idf")
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments, pipeline
 
 from cogformers import WMGPT2Config, WMGPT2ForCausalLM, modeling_wmgpt2
-from cogformers.hardware import keep_freed_memory
+from cogformers.common.hardware import keep_freed_memory
 from cogformers.noisy_attention import Memory, noisy_attention, reference_attention
 
 GPU = DEVICE.type == "cuda"

@@ -20,8 +20,8 @@ GPT2 = "openai-community/gpt2"
 def _prepare(ours: bool, files: list[str]) -> Job:
     import datasets
 
-    from cogformers.train.lm import LMData
-    from cogformers.train.settings import LMOptions
+    from cogformers.train.lm.training import LMData
+    from cogformers.train.options import LMOptions
 
     datasets.disable_progress_bars()
 

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..analysis.settings import InspectOptions, PredictOptions, ReadingTimeOptions, SurprisalOptions
+from ..analysis.options import InspectOptions, PredictOptions, ReadingTimeOptions, SurprisalOptions
+from ..common.options import Options, suggestion
 from ..errors import InputError
-from ..options import Options, suggestion
-from ..train.settings import ClassifierOptions, LMOptions, StudyOptions
+from ..train.options import ClassifierOptions, LMOptions, StudyOptions
 from . import commands
 from .arguments import ShowVersion, StoreOnce, add_options, given_options
 

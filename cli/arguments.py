@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec.inspect as kinds
 
+from ..common.options import FLAGS, Options
 from ..errors import InputError
-from ..options import FLAGS, Options
 
 
 class StoreOnce(argparse.Action):

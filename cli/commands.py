@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import analysis, train
+from ..common.files import check_output, is_on_hub, model_files, require_file, write_text
 from ..errors import InputError
-from ..files import check_output, is_on_hub, model_files, require_file, write_text
 
 log = logging.getLogger("cogformers")
 Keywords = dict[str, Any]
@@ -41,7 +41,7 @@ def _check_outputs(outputs: dict[str, Any], inputs: list[Path]) -> None:
 
 
 def _write(table: Any, output: str | None) -> None:
-    from ..table_writer import write_table
+    from ..tabular.writer import write_table
 
     write_table(table, output)
 
@@ -134,7 +134,7 @@ def inspect(args: Namespace, options: Keywords) -> None:
 
 def study(args: Namespace, options: Keywords) -> None:
     """Run a grid of data sets, conditions and seeds, and write its statistics."""
-    from ..train.study_file import Run, read_study
+    from ..train.study.file import Run, read_study
 
     runs = read_study(args.file).runs()
     if args.dry_run:

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..analysis.predictions import SIGNALS, explained_rows
-from ..train.learned import summary
+from ..train.lm.learned import summary
 
 
 def _printable(text: str) -> Text:

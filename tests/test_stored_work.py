@@ -10,12 +10,13 @@ import yaml
 from support import TESTS, read_tsv
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from cogformers.common.files import read_json, write_json
 from cogformers.errors import InputError
-from cogformers.files import read_json, write_json
-from cogformers.train import lm, run_study
+from cogformers.train import run_study
+from cogformers.train.lm import training as lm
+from cogformers.train.options import LMOptions
 from cogformers.train.run import settings_identity
 from cogformers.train.run_folder import RunFolder
-from cogformers.train.settings import LMOptions
 
 FIXTURES = TESTS / "fixtures"
 STORED = FIXTURES / "format-1"
@@ -57,7 +58,7 @@ def test_a_run_folder_is_that_of_the_changelogs_options_and_not_of_the_defaults(
 
 @pytest.mark.parametrize("stored", ["format-1/study", "format-1/lm-study", "format-2/lm-study"])
 def test_a_study_folder(tmp_path, monkeypatch, stored):
-    monkeypatch.setattr("cogformers.train.study._do", lambda *_: pytest.fail("A stored run was done again."))
+    monkeypatch.setattr("cogformers.train.study.runner._do", lambda *_: pytest.fail("A stored run was done again."))
     shutil.copytree(FIXTURES / stored, tmp_path, dirs_exist_ok=True)
     run_study(tmp_path / "study.yaml", tmp_path / "out")
     for name in ("runs.tsv", "contrasts.tsv"):
@@ -97,7 +98,7 @@ def test_a_stored_study_keeps_its_tokenizer_and_its_idle_options(tmp_path, monke
     (tmp_path / "study.yaml").write_text(yaml.safe_dump(study))
     write_json(tmp_path / "out/manifest.json", manifest)
     started = []
-    monkeypatch.setattr("cogformers.train.study._do", lambda jobs, data, *_: started.extend(data.values()))
+    monkeypatch.setattr("cogformers.train.study.runner._do", lambda jobs, data, *_: started.extend(data.values()))
     run_study(tmp_path / "study.yaml", tmp_path / "out")
     assert [entry.data.options.min_rows for entry in started] == [1]
     with pytest.raises(InputError, match="does not apply"):

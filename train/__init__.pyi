@@ -1,7 +1,7 @@
-from .classifier import train_classifier as train_classifier
+from .classifier.trainer import TCATrainer as TCATrainer
+from .classifier.training import train_classifier as train_classifier
 from .demo import run_demo as run_demo
-from .hub import push as push
-from .lm import train_lm as train_lm
-from .study import run_study as run_study
-from .tca_trainer import TCATrainer as TCATrainer
-from .wm_trainer import WMTrainer as WMTrainer
+from .lm.trainer import WMTrainer as WMTrainer
+from .lm.training import train_lm as train_lm
+from .publish.hub import push as push
+from .study.runner import run_study as run_study

@@ -11,14 +11,14 @@ import pandas as pd
 import torch
 from transformers import AutoModel, pipeline
 
-from ..analysis.inspection import inspect_models
+from ..analysis.lm.surprisal_tables import surprisal
 from ..analysis.predictions import explain
-from ..analysis.surprisal_tables import surprisal
-from ..files import write_text
-from ..hardware import default_device, own_random_numbers
-from ..table_writer import write_table
-from .classifier import train_classifier
-from .lm import train_lm
+from ..analysis.report.inspection import inspect_models
+from ..common.files import write_text
+from ..common.hardware import default_device, own_random_numbers
+from ..tabular.writer import write_table
+from .classifier.training import train_classifier
+from .lm.training import train_lm
 from .run_folder import RunFolder
 
 PACKAGES = ("asyncio", "email", "logging", "unittest")

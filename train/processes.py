@@ -11,7 +11,7 @@ from torch import distributed
 from transformers import TrainingArguments
 
 from ..errors import InputError
-from .settings import TrainOptions
+from .options import TrainOptions
 
 # For waits on honest work, such as an upload. A process that dies ends the wait at once.
 PATIENCE = timedelta(days=7)

@@ -11,17 +11,17 @@ import torch
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
+from ..common.files import write_json, write_text
+from ..common.hardware import fast_at_bf16, named_device
+from ..common.loading import fingerprint, hub_commit, load_config, load_tokenizer
+from ..common.messages import log, progress
+from ..common.options import InputOptions, suggestion
 from ..errors import InputError
-from ..files import write_json, write_text
-from ..hardware import fast_at_bf16, named_device
-from ..loading import fingerprint, hub_commit, load_config, load_tokenizer
-from ..messages import log, progress
-from ..options import InputOptions, suggestion
-from . import hub
-from .card import CARD, RECORD, model_card, training_record
+from .options import TrainOptions
 from .processes import on_main_process, process_count
+from .publish import hub
+from .publish.card import CARD, RECORD, model_card, training_record
 from .run_folder import SOURCE, RunFolder
-from .settings import TrainOptions
 
 # These change how a run is read, shown or shared, and not its result, so a resumed run may change them.
 _INCIDENTAL = {"push_to_hub", "public", "device", *InputOptions.__struct_fields__}

@@ -12,8 +12,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
+from ..common.files import read_json, write_json
 from ..errors import InputError
-from ..files import read_json, write_json
 
 IDENTITY, RESULTS, LOCK = "run.json", "all_results.json", ".lock"
 SOURCE = "from_fingerprint"  # In an identity, that of the model to start from. Format 1 has none.

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..common.files import suffix
+from ..common.messages import log
 from ..errors import InputError
-from ..files import suffix
-from ..messages import log
-from ..table_reader import TABLE_SUFFIXES
+from ..tabular.reader import TABLE_SUFFIXES
 from .run_folder import IDENTITY
 
 SPLIT_NAMES = {

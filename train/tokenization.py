@@ -11,7 +11,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from ..loading import END_OF_TEXT
+from ..common.loading import END_OF_TEXT
 
 LONGEST_LINE = 2000  # characters. A longer line of a language model's text counts as several.
 LONGEST_ROW = 100_000  # characters that a classifier's tokenizer learns from

@@ -11,8 +11,8 @@ import sys
 import time
 from itertools import count
 
-import cogformers.analysis.metrics
-import cogformers.train.study  # noqa: F401
+import cogformers.classification.metrics
+import cogformers.train.study.runner  # noqa: F401
 from cogformers.cli.app import run
 
 wanted, earliest, arguments = int(sys.argv[1]), float(sys.argv[2]), sys.argv[3:]

@@ -7,7 +7,7 @@ import torch
 from transformers import TrainingArguments
 
 from cogformers.train import TCATrainer, WMTrainer
-from cogformers.train.muon import MuonAdamW
+from cogformers.train.lm.muon import MuonAdamW
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import tiny_classifier, tiny_lm

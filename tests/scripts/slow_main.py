@@ -4,8 +4,8 @@ import time
 
 import torch
 
+from cogformers.train.options import TrainOptions
 from cogformers.train.processes import leave_processes, on_main_process, start_processes
-from cogformers.train.settings import TrainOptions
 
 start_processes(TrainOptions(device="cpu", arguments={"ddp_timeout": 5}))
 timeout = torch.distributed.group.WORLD._get_backend(torch.device("cpu")).options._timeout.seconds

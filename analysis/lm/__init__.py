@@ -1,0 +1,1 @@
+"""Scoring texts with a causal language model."""

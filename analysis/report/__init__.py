@@ -1,0 +1,1 @@
+"""HTML reports, with their tables and figures."""

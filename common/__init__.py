@@ -1,0 +1,1 @@
+"""What every command needs: options, files, loading, messages, hardware and fast inference."""

@@ -1,0 +1,115 @@
+"""Declaring the options of a command once, for Python, the command line and study files alike."""
+
+import codecs
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+from msgspec import Meta
+
+from ..errors import IdleOption, InputError
+from .files import suffix
+
+Count = Annotated[int, Meta(ge=1)]
+Whole = Annotated[int, Meta(ge=0)]
+Seed = Annotated[int, Meta(ge=0, lt=2**32)]
+Positive = Annotated[float, Meta(gt=0, le=1e12)]
+NotNegative = Annotated[float, Meta(ge=0, le=1e12)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
+
+
+FLAGS = {"from_model": "from", "arguments": "set"}  # where the command line has another name than Python
+
+
+def field_name(name: object) -> str:
+    """The field for an option as Python, the command line or a study file spells it."""
+    return {flag: field for field, flag in FLAGS.items()}.get(str(name), str(name).replace("-", "_"))
+
+
+def doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+def suggestion(name: str, known: Any) -> str:
+    close = get_close_matches(name, [str(option) for option in known], n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+class Options(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """Each field is a keyword of a Python function and, with dashes, an option of its command."""
+
+    @classmethod
+    def parse(cls, values: dict[str, Any]) -> Self:
+        """Check values as a user gave them. None means the default, and a lone value is a list of one."""
+        fields = {field.name: field for field in msgspec.structs.fields(cls)}
+        given = {field_name(name): _plain(value) for name, value in values.items() if value is not None}
+        for name, value in given.items():
+            if name not in fields:
+                raise InputError(f"There is no option {name!r}.{suggestion(name, fields)}")
+            if fields[name].default_factory is list and not isinstance(value, list | tuple):
+                given[name] = [value]
+        try:
+            return msgspec.convert(given, cls, strict=False)
+        except msgspec.ValidationError as error:
+            problem, _, place = str(error).partition(" - at `$.")
+            name = re.split(r"\W", place)[0]
+            raise InputError(f"{name} cannot be {given[name]!r}. {problem}." if name else problem) from error
+
+    def to_dict(self) -> dict[str, Any]:
+        return msgspec.structs.asdict(self)
+
+    def chosen(self) -> dict[str, Any]:
+        """The fields that are not at their defaults."""
+        defaults = type(self)().to_dict()
+        return {name: value for name, value in self.to_dict().items() if value != defaults[name]}
+
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        """Refuse any of these options that was given, since it would be ignored."""
+        for name in (name for name in names if name in self.chosen()):
+            negated = "no-" if getattr(self, name) is False else ""
+            error = IdleOption(f"--{negated}{FLAGS.get(name, name).replace('_', '-')} does not apply {reason}.")
+            error.option = name
+            raise error
+
+
+def _plain(value: Any) -> Any:
+    """Paths as strings, and NumPy's numbers as Python's."""
+    return str(value) if isinstance(value, Path) else value.tolist() if hasattr(value, "tolist") else value
+
+
+class InputOptions(Options, kw_only=True, frozen=True):
+    """Reading files and loading models."""
+
+    encoding: Annotated[str | None, doc("Encoding of text files, if not UTF-8.")] = None
+    quoting: Annotated[
+        Literal["csv", "none"] | None, doc("Whether quotation marks enclose a table's cells, where that is ambiguous.")
+    ] = None
+    sheet: Annotated[str | None, doc("Sheet of an xlsx file, if several hold a table.")] = None
+    trust_remote_code: Annotated[bool, doc("Run code that comes with a model or tokenizer.")] = False
+
+    def __post_init__(self) -> None:
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError as error:
+            raise InputError(f"There is no encoding {self.encoding!r}.") from error
+
+    def check_formats(self, sources: Iterable[object]) -> None:
+        """Refuse the options for a kind of file that is not among all of a command's inputs."""
+        formats = {suffix(Path(source)) for source in sources if isinstance(source, str | Path)}
+        if ".xlsx" not in formats:
+            self.refuse(["sheet"], "without an xlsx file")
+        if formats <= {".xlsx", ".parquet"}:
+            self.refuse(["encoding", "quoting"], "without a text file")
+
+
+class LoadingOptions(InputOptions, kw_only=True, frozen=True):
+    """Models that are given by name."""
+
+    revision: Annotated[str | None, doc("Branch, tag or commit of a model on the Hub.")] = None
+    device: Annotated[str | None, doc("Such as cpu, cuda:1 or mps. The default is the accelerator, if any.")] = None
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"], doc("Type of the weights. Half precision changes the results.")
+    ] = "float32"

@@ -1,0 +1,184 @@
+"""The trainer of the classifier."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset, Sampler
+
+from ...classification.examples import collate, real_tokens
+from ...classification.running import classify, diagnostic_means, diagnostic_totals, mean_budgets, probabilities
+from ...common.inference import inference_twin
+from ...errors import InputError
+from ...modeling_common import token_positions
+from ..trainer import CogformersTrainer
+from .best_weights import BestWeights
+
+
+class SimilarLengths(Sampler[int]):
+    """A random order in which each batch holds texts of similar length. It depends on the seed and the epoch alone."""
+
+    def __init__(self, lengths: Sequence[int], batch_size: int, seed: int) -> None:
+        self.lengths, self.batch_size, self.seed, self.epoch = np.asarray(lengths), batch_size, seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[int]:
+        random, size = np.random.default_rng([self.seed, self.epoch]), self.batch_size
+        order, rest = np.split(random.permutation(len(self)), [len(self) // size * size])
+        pool = size * max(1, min(50, len(order) // size // 8))  # small enough that batches differ between epochs
+        order = order[np.lexsort((self.lengths[order], np.arange(len(order)) // pool))]
+        return iter([*random.permutation(order.reshape(-1, size)).ravel().tolist(), *rest.tolist()])
+
+
+def _default_metrics(prediction: Any) -> dict[str, float]:
+    from ...classification.metrics import classification_metrics  # importing evaluate takes seconds
+
+    logits, labels = prediction.predictions, prediction.label_ids
+    logits = logits[0] if isinstance(logits, tuple) else logits
+    if logits.shape[1] == 1:  # regression
+        return {}
+    multi_label = labels.shape == logits.shape
+    return classification_metrics(probabilities(logits, multi_label), labels if multi_label else labels.ravel())
+
+
+class TCATrainer(CogformersTrainer):
+    """A `Trainer` that fits IDF on the training split, batches by length and ends with the best evaluated model.
+
+    With an `eval_dataset` and no `eval_strategy`, it evaluates after each epoch.
+
+    Args:
+        adaptive_twin: a trained model whose mean budgets on `eval_dataset` calibrate a fixed gate.
+        token_dropout: the share of tokens hidden at random in each training batch.
+        weight_average: evaluate and keep a moving average of the weights, over this share of the run.
+    """
+
+    model_type = "tca"
+    fitted_module = "gate"
+    private_overrides = (*CogformersTrainer.private_overrides, "_evaluate", "_get_train_sampler")
+
+    def __init__(
+        self,
+        *args: Any,
+        adaptive_twin: Any = None,
+        token_dropout: float = 0.0,
+        weight_average: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if self.args.label_smoothing_factor:
+            raise InputError("TCATrainer has no label smoothing. Leave label_smoothing_factor at 0.")
+        self.token_dropout, self.adaptive_twin = token_dropout, adaptive_twin
+        self.compute_metrics: Any = self.compute_metrics or _default_metrics
+        if (args[2] if len(args) > 2 else kwargs.get("data_collator")) is None:
+            self.data_collator = partial(collate, limit=self.model.config.max_position_embeddings)
+        if self.eval_dataset is not None and self.args.eval_strategy == "no":
+            self.args.eval_strategy = type(self.args.eval_strategy)("epoch")
+        if weight_average and self.args.load_best_model_at_end:
+            raise InputError("Checkpoints do not hold the average, so leave out load_best_model_at_end.")
+        self._kept = BestWeights(weight_average)
+        self.add_callback(self._kept)
+        self._rows = None if self.train_dataset is None else _token_rows(self.train_dataset)
+        self._idf_is_stale = self.model.bert.gate.is_set("idf")  # A trained model keeps its own until it trains again.
+        if not self._idf_is_stale:
+            self._fit_idf(self.model)
+        self._calibrate(self.model)
+
+    def call_model_init(self, trial: Any = None) -> Any:
+        model = super().call_model_init(trial)
+        if hasattr(self, "_rows"):
+            self._fit_idf(model)
+            self._calibrate(model)
+        return model
+
+    def _fit_idf(self, model: Any) -> None:
+        if self._rows is not None:
+            model.fit_idf(self._rows, getattr(self.processing_class, "all_special_ids", ()))
+
+    def _calibrate(self, model: Any) -> None:
+        if self.adaptive_twin is not None:
+            if self.eval_dataset is None:
+                raise InputError("Calibrating the fixed gate needs an eval_dataset.")
+            _, diagnostics = classify(inference_twin(self.adaptive_twin), list(self.eval_dataset), diagnose=True)
+            model.calibrate(mean_budgets(diagnostics))
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        args = self.args
+        if (
+            self._rows is None
+            or isinstance(self.train_dataset, IterableDataset)
+            or args.train_sampling_strategy != "random"
+        ):
+            return super()._get_train_sampler(train_dataset)
+        size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        return SimilarLengths(
+            [len(row) for row in self._rows], size, args.seed if args.data_seed is None else args.data_seed
+        )
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        mask = inputs["attention_mask"] if "attention_mask" in inputs else torch.ones_like(inputs["input_ids"])
+        if model.training and self.token_dropout:
+            kept = torch.rand(mask.shape, device=mask.device) >= self.token_dropout
+            inputs = {"position_ids": token_positions(mask), **inputs, "attention_mask": mask * kept}
+        elif not model.training:
+            inputs = {**inputs, "output_budgets": True, "output_diagnostics": True}
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        if not model.training:
+            losses = self.model.label_loss(outputs["logits"], inputs["labels"], "none").view(len(mask), -1).mean(1)
+            self._row_totals = torch.cat([losses[:, None], diagnostic_totals(outputs, mask).flatten(1)], 1)
+        return (loss, outputs) if return_outputs else loss
+
+    def _summarise(self, rows: Tensor) -> dict[str, float]:
+        totals = rows[:, 1:].unflatten(1, (self.model.config.num_hidden_layers, -1))
+        return {"loss": rows[:, 0].mean().item(), **diagnostic_means(totals)}
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        if self._idf_is_stale:
+            self._fit_idf(self.model)
+            self._idf_is_stale = False
+        self._kept.clear()
+        self.kept_step = None
+        result = super().train(*args, **kwargs)
+        self.kept_step = self._kept.finish(self.model)
+        return result
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """An evaluation during training. The best is that of `metric_for_best_model` if it is set, then of the loss."""
+        with self._kept.averaged(self.model):
+            metrics = super()._evaluate(*args, **kwargs)
+            if not self.args.load_best_model_at_end and "eval_loss" in metrics:
+                name = f"eval_{(self.args.metric_for_best_model or 'loss').removeprefix('eval_')}"
+                sign = 1 if self.args.greater_is_better else -1
+                self._kept.offer(
+                    self.model, [sign * metrics.get(name, np.nan), -metrics["eval_loss"]], self.state.global_step
+                )
+        return metrics
+
+    def _save_extras(self, checkpoint: Path) -> None:
+        if self.args.should_save and not self.is_fsdp_enabled:
+            self._kept.save(checkpoint)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        self._kept.load(Path(resume_from_checkpoint), self.args.device)
+
+
+def _token_rows(dataset: Any) -> list[np.ndarray]:
+    """The token ids of each example, without padding."""
+    if hasattr(dataset, "select_columns") and dataset.column_names and "input_ids" in dataset.column_names:
+        wanted = [name for name in ("input_ids", "attention_mask") if name in dataset.column_names]
+        dataset = dataset.select_columns(wanted).with_format("numpy")
+    try:
+        return [real_tokens(example) for example in dataset]
+    except KeyError as error:
+        raise InputError("TCATrainer needs examples with input_ids. Tokenize the data set first.") from error

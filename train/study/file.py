@@ -1,0 +1,180 @@
+"""A study file: what it may say, and the runs and contrasts that it stands for."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import quote
+
+import msgspec
+import yaml
+from msgspec import Meta
+
+from ...common.files import open_text, require_file
+from ...common.options import NotNegative, Options, Seed, field_name, suggestion
+from ...errors import InputError
+from ..options import ADAPTIVE_TWINS, CONDITIONS
+
+MAX_SIZE, MAX_DEPTH, MAX_VALUES, MAX_RUNS = 1_000_000, 20, 100_000, 100_000
+CONTROL = "no-noise"
+PATHS = ("data", "validation", "test", "from_model", "tokenizer", "stimuli")
+
+_BASES = ("sa", "tca", "tca-rms")
+DEFAULT_CONTRASTS = {
+    "primary": [
+        *(("tca", "sa"), ("tca-rms", "tca"), ("tca-rms", "sa")),
+        *((f"{base}-clt", base) for base in _BASES),
+        ("tca-rms-clt", "tca-rms-fixed"),
+    ],
+    "ablation": [(f"{base}-clte", control) for base in _BASES for control in (base, f"{base}-clt")],
+    "controls": [
+        ("sa-rms", "sa"),
+        *((name, "tca-rms") for name in ("tca-layernorm", "tca-rms-qk", "tca-rms-v")),
+        ("tca-rms-clt-detached", "tca-rms-clt"),
+    ],
+}
+
+
+class Run(NamedTuple):
+    dataset: str
+    condition: str
+    seed: int
+
+    def folder(self, study: Path) -> Path:
+        return study / "runs" / safe_name(self.dataset) / self.condition / f"seed-{self.seed}"
+
+    def result_file(self, study: Path) -> Path:
+        return self.folder(study).with_suffix(".json")
+
+
+def safe_name(name: str) -> str:
+    return quote(name, safe="").replace(".", "%2E")
+
+
+class Study(Options, kw_only=True, frozen=True):
+    """The content of a study file. docs/studies.md describes each field."""
+
+    task: Literal["classifier", "lm"]
+    datasets: Annotated[dict[Annotated[str, Meta(min_length=1, max_length=60)], dict[str, Any]], Meta(min_length=1)]
+    conditions: list[str] = []
+    penalties: list[NotNegative] = []
+    control: bool = True
+    seeds: Annotated[list[Seed], Meta(min_length=1)] = msgspec.field(default_factory=lambda: [0])
+    settings: dict[str, Any] = {}
+    reading_times: dict[str, dict[str, Any]] = {}
+    contrasts: dict[str, list[tuple[str, str]]] | list[tuple[str, str]] | None = None
+    metrics: list[str] = []
+    test: Literal["sign-flip", "t"] = "sign-flip"
+
+    def __post_init__(self) -> None:
+        needed, others = (
+            ("penalties", ["conditions"]) if self.task == "lm" else ("conditions", ["penalties", "reading_times"])
+        )
+        if not getattr(self, needed) or any(getattr(self, name) for name in others):
+            raise InputError(f"A study of task {self.task} needs {needed}, and has no {' or '.join(others)}.")
+        for name in ("conditions", "penalties", "seeds"):
+            if len(set(getattr(self, name))) < len(getattr(self, name)):
+                raise InputError(f"The study's {name} hold a value twice.")
+        for name in (name for name in self.conditions if name not in CONDITIONS):
+            raise InputError(f"There is no condition {name!r}.{suggestion(name, CONDITIONS)}")
+        if len(self.datasets) * len(self.variants()) * len(self.seeds) > MAX_RUNS:
+            raise InputError(f"The study has more runs than the limit of {MAX_RUNS:,}.")
+        for name in {name for pair in self.planned_contrasts() for name in pair[:2]} - set(self.variants()):
+            raise InputError(f"A contrast names {name!r}, which is not among {', '.join(self.variants())}.")
+        for name, settings in ((name, self.settings | entry) for name, entry in self.datasets.items()):
+            if "data" not in settings:
+                raise InputError(f"The data set {name!r} has no `data`.")
+            # A file from someone else must not be able to run their code or upload a model.
+            reserved = {"condition", "penalty", "noise", "seed", "push_to_hub", "trust_remote_code"}
+            for option in reserved & set(map(field_name, settings)):
+                raise InputError(f"A study's settings cannot hold {option}: the grid or the command line decides it.")
+        if any(
+            "data" not in entry or "trust_remote_code" in map(field_name, entry)
+            for entry in self.reading_times.values()
+        ):
+            raise InputError("Each entry of reading_times needs `data`, and cannot hold trust_remote_code.")
+
+    def variants(self) -> dict[str, dict[str, Any]]:
+        """Each condition, with the options that make it. A fixed gate brings its adaptive twin."""
+        if self.task == "lm":
+            control = {CONTROL: {"noise": False, "penalty": 0}} if self.control else {}
+            return control | {f"penalty-{penalty:g}": {"penalty": penalty, "noise": True} for penalty in self.penalties}
+        twins = [ADAPTIVE_TWINS[name] for name in self.conditions if name in ADAPTIVE_TWINS]
+        return {name: {"condition": name} for name in [*self.conditions, *twins]}
+
+    def runs(self) -> list[Run]:
+        return [
+            Run(name, condition, seed) for name in self.datasets for condition in self.variants() for seed in self.seeds
+        ]
+
+    def planned_contrasts(self) -> list[tuple[str, str, str]]:
+        """Treatment, control and family."""
+        if self.contrasts is not None:
+            families = self.contrasts if isinstance(self.contrasts, dict) else {"planned": self.contrasts}
+            return [(*pair, family) for family, pairs in families.items() for pair in pairs]
+        names = self.variants()
+        defaults = (
+            {"primary": [(name, CONTROL) for name in names if name != CONTROL]}
+            if self.task == "lm"
+            else DEFAULT_CONTRASTS
+        )
+        return [(*pair, family) for family, pairs in defaults.items() for pair in pairs if set(pair) <= set(names)]
+
+
+class _StudyLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        names = [str(key.value) for key, _ in node.value]
+        if len(set(names)) < len(names):  # YAML would keep the last one silently
+            raise InputError(f"The mapping at line {node.start_mark.line + 1} of the study has a name twice.")
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 would read 1e-2 as text.
+_StudyLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]+[eE][-+]?\d+$"), "-+.0123456789")
+
+
+def _check_size(text: str) -> None:
+    """Refuse a file that would take long to build, counting each alias as all that it stands for."""
+    if len(text) > MAX_SIZE:
+        raise InputError(f"The study file is larger than the limit of {MAX_SIZE:,} characters.")
+    values, sizes = 0, dict[str | None, int]()
+    enclosing: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, yaml.SafeLoader):
+        values += 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            enclosing.append((event.anchor, values))
+            sizes[event.anchor] = MAX_VALUES  # until it ends, so that it cannot hold itself
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = enclosing.pop()
+            sizes[anchor] = values - before
+        elif isinstance(event, yaml.AliasEvent):
+            values += sizes.get(event.anchor, 0)
+        if len(enclosing) > MAX_DEPTH or values > MAX_VALUES:
+            raise InputError(f"The study file is past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values.")
+
+
+def read_study(path: str | Path) -> Study:
+    with open_text(require_file(path)) as file:
+        text = file.read(MAX_SIZE + 1)
+    try:
+        _check_size(text)
+        content = yaml.load(text, _StudyLoader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold names and values, starting with `task:`.")
+    return Study.parse(content)
+
+
+def located(settings: dict[str, Any], base: Path) -> dict[str, Any]:
+    """Settings whose paths are taken from the study file's folder. What is not there may be a name on the Hub."""
+
+    def locate(value: Any) -> Any:
+        if isinstance(value, list):
+            return [locate(item) for item in value]
+        if value is None:
+            return None
+        path = base / Path(str(value)).expanduser()
+        return str(path) if path.exists() else str(value)
+
+    named = {field_name(name): value for name, value in settings.items()}
+    return {name: locate(value) if name in PATHS else value for name, value in named.items()}
