@@ -1,4 +1,4 @@
-"""The configurations of both models. This file travels with every checkpoint."""
+"""The configurations of both models. This file is copied into checkpoints."""
 
 import json
 import math
@@ -37,7 +37,8 @@ class CogformersConfig(PreTrainedConfig):
         """As in transformers, which applies the overrides unchecked."""
         cls._refuse_misspellings(kwargs)
         result = super().from_dict(config_dict, **kwargs)
-        (result[0] if isinstance(result, tuple) else result).check()
+        config = result[0] if isinstance(result, tuple) else result  # with return_unused_kwargs it is a pair
+        config.check()
         return result
 
     def check(self) -> None:
@@ -50,8 +51,10 @@ class CogformersConfig(PreTrainedConfig):
     def _refuse_misspellings(cls, names: Iterable[str]) -> None:
         # Other tools store keys of their own in a config, so only a near miss of one of ours is an error.
         for name in names:
-            known = hasattr(cls, name) or name in cls.attribute_map or name.endswith("_token_id")
-            if not known and (meant := get_close_matches(name, cls.__annotations__, n=1, cutoff=0.85)):
+            if hasattr(cls, name) or name in cls.attribute_map or name.endswith("_token_id"):
+                continue
+            meant = get_close_matches(name, cls.__annotations__, n=1, cutoff=0.85)
+            if meant:
                 raise ValueError(f"{cls.__name__} has no field {name!r}. Did you mean {meant[0]!r}?")
 
     def _require(self, name: str, valid: bool, expected: str) -> None:
@@ -221,9 +224,13 @@ class TCAConfig(CogformersConfig):
     detach_load: bool = False
     text_pairs: bool | None = None
 
-    @property
-    def is_bert_attention(self) -> bool:
-        """Whether Q, K and V are projected from a layer's input as it is, which pretrained layers rely on."""
+    def takes_whole_encoder(self, embeddings_only: bool | None = None) -> bool:
+        """Whether a start from BERT takes its layers too, unless the user has said.
+
+        Pretrained layers expect their input as it is, and branches or a norm scramble them.
+        """
+        if embeddings_only is not None:
+            return not embeddings_only
         return self.attention_type == "self" and self.branch_norm == "none"
 
     def check(self) -> None:
@@ -241,8 +248,9 @@ class TCAConfig(CogformersConfig):
             gate=("clt", "fixed", "none"),
             detach_load=(True, False),
         )
-        heads, weights = self.num_attention_heads, self.load_weights
+        heads = self.num_attention_heads
         self._require("hidden_size", self.hidden_size % heads == 0, f"a multiple of num_attention_heads ({heads})")
+        weights = self.load_weights
         three = isinstance(weights, list | tuple) and len(weights) == 3 and all(map(_is_number, weights))
         valid = three and min(weights) >= 0 and math.isclose(sum(weights), 1, abs_tol=1e-6)
         self._require("load_weights", valid, "three numbers, none negative, that sum to 1")

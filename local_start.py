@@ -1,4 +1,4 @@
-"""How a new WMGPT2 starts under our recipe. The paper has none of this. This file travels with every checkpoint.
+"""How a new WMGPT2 starts under our recipe. The paper has none of this. This file is copied into checkpoints.
 
 GPT-2's random start attends uniformly. That averages the noise away, so a short run never learns to attend anywhere.
 This start has every head attend near the previous token, which it remembers well. It changes no equation.
@@ -21,9 +21,8 @@ SHARPNESS = 1.0  # a head's score for the previous token, if its sinusoids had a
 def _frequencies(width: int, heads: int) -> Tensor:
     pairs = min(POSITION_FEATURES, width // heads, width // 2) // 2
     fastest, slowest = FREQUENCIES
-    return fastest * (slowest / fastest) ** torch.linspace(
-        0, 1, pairs, dtype=torch.float32
-    )  # whatever the model's dtype
+    steps = torch.linspace(0, 1, pairs, dtype=torch.float32)  # whatever the model's dtype
+    return fastest * (slowest / fastest) ** steps
 
 
 @torch.no_grad()

@@ -1,15 +1,17 @@
-"""What both models are built on. This file travels with every checkpoint."""
+"""What both models are built on. This file is copied into checkpoints."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 from transformers.utils import logging
+
+IGNORED = -100  # a label that is not scored
 
 
 @contextmanager
@@ -41,7 +43,8 @@ class CogformersModel(PreTrainedModel):
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
         with no_conversion_on_the_hub():
             result = super().from_pretrained(*args, **{"use_safetensors": True, **kwargs})
-        (result[0] if isinstance(result, tuple) else result)._after_loading()
+        model = result[0] if isinstance(result, tuple) else result  # with output_loading_info it is a pair
+        model._after_loading()
         return result
 
     def push_to_hub(self, repo_id: str, *, private: bool | None = True, **kwargs: Any) -> Any:
@@ -60,7 +63,7 @@ class CogformersModel(PreTrainedModel):
 
     @classmethod
     def _from_foreign(cls, name: str, config: Any, new: tuple[str, ...], **loading: Any) -> Any:
-        """Load another architecture's checkpoint, in which only weights with one of `new` in their name may lack."""
+        """Load another architecture's checkpoint, which may lack only the weights with one of `new` in their name."""
         verbosity = logging.get_verbosity()
         logging.set_verbosity_error()  # transformers would warn of the new weights
         try:
@@ -69,7 +72,8 @@ class CogformersModel(PreTrainedModel):
         finally:
             logging.set_verbosity(verbosity)
         unloaded = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
-        if missing := sorted(key for key in unloaded if not any(part in key for part in new)):
+        missing = sorted(key for key in unloaded if not any(part in key for part in new))
+        if missing:
             raise ValueError(f"{name} lacks {len(missing)} weights that this config needs, such as {missing[0]}.")
         return model
 
@@ -81,6 +85,10 @@ class CogformersModel(PreTrainedModel):
 
     def _finish(self, output: Any, return_dict: bool | None) -> Any:
         return output if self._output_flag("return_dict", return_dict) else output.to_tuple()
+
+
+def at_least_fp32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def embed(embeddings: nn.Module, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
@@ -100,14 +108,52 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, **options
         return nn.functional.scaled_dot_product_attention(q, k, v, visible, **options)
 
 
-class Dropout(nn.Dropout):
-    """Dropout that, on a CPU, cuts each 64-bit random number into four decisions: drawing them is most of its cost."""
+class Layout(NamedTuple):
+    """Where the tokens of padded or packed rows stand. Both fields are [batch, keys]."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        if not self.training or self.p == 0 or input.device.type != "cpu" or torch.compiler.is_compiling():
-            return super().forward(input)
-        count = input.numel()
-        bits = torch.empty((count + 3) // 4, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
-        dropped = min(round(self.p * 2**16), 2**16 - 1)
-        keep = bits[:count].view(input.shape).ge_(dropped - 2**15)
-        return (input * keep.to(input.dtype)).mul_(2**16 / (2**16 - dropped))
+    groups: Tensor  # A token sees its own group only. Padding is a group too, so that no softmax is empty.
+    positions: Tensor  # Distances are differences of these.
+
+
+def find_layout(batch: int, keys: int, attention_mask: Tensor | None, position_ids: Tensor | None) -> Layout | None:
+    """The layout of padded or packed rows, or None for plain ones. `keys` counts cached tokens too."""
+    if attention_mask is not None:
+        if attention_mask.shape != (batch, keys):
+            shape = list(attention_mask.shape)
+            raise ValueError(f"attention_mask must be {[batch, keys]}, cached tokens included, not {shape}.")
+        real = attention_mask.bool()
+        return Layout(real.long(), token_positions(real))
+    if position_ids is not None and position_ids.shape[-1] == keys:
+        starts_text = position_ids.diff(prepend=position_ids[:, :1] - 1) != 1
+        places = torch.arange(keys, device=position_ids.device)
+        return Layout(starts_text.cumsum(-1).expand(batch, -1), places.expand(batch, -1))
+    return None
+
+
+def unless_plain(layout: Layout | None) -> Layout | None:
+    """None if each row is one text, which is faster. Only a CPU looks, since a GPU would stall for the answer."""
+    if layout is None or layout.groups.device.type != "cpu" or torch.compiler.is_compiling():
+        return layout
+    return None if bool((layout.groups == layout.groups[:, :1]).all()) else layout
+
+
+def visibility(start: int, stop: int, layout: Layout | None, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Which keys the queries at `start:stop` see, and how far back they lie. Both are [batch or 1, 1, q, stop]."""
+    index = torch.arange(stop, device=device)
+    distance = (index[start:, None] - index)[None, None]
+    visible = distance >= 0
+    if layout is not None:
+        groups = layout.groups[:, None, :stop]
+        positions = layout.positions[:, None, :stop]
+        visible = visible & (groups[..., start:, None] == groups[..., None, :])
+        distance = positions[..., start:, None] - positions[..., None, :]
+    return visible, distance.clamp(min=0)
+
+
+def next_token_targets(labels: Tensor, attention_mask: Tensor | None) -> Tensor:
+    """What each position must predict. Padding neither predicts nor is predicted."""
+    targets = labels[:, 1:]
+    if attention_mask is not None:
+        real = attention_mask[:, -labels.shape[1] :].to(labels.device).bool()
+        targets = targets.masked_fill(~(real[:, 1:] & real[:, :-1]), IGNORED)
+    return nn.functional.pad(targets, (0, 1), value=IGNORED)

@@ -1,6 +1,9 @@
-"""A BERT-shaped classifier with token-context attention and a cognitive-load gate. It travels with its checkpoints.
+"""A BERT-shaped classifier with token-context attention and a cognitive-load gate. It is copied into checkpoints.
 
 "Cognitive Load-Informed Attention Budgets Across Self-Attention and Token–Context Attention", Mathematics, 2026.
+
+Two things differ from BERT. Attention projects Q and V from a token branch, and K from a context branch (`branches`).
+Each token's attention output is then scaled by a budget, which grows with its load (`LoadGate`).
 """
 
 from collections.abc import Iterable, Sequence
@@ -18,7 +21,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutput, SequenceClassifierOutput
 
 from .configuration import TCAConfig
-from .modeling_common import CogformersModel, Dropout, embed, masked_attention, token_positions
+from .fast_ops import Dropout, softmax_with_entropy
+from .modeling_common import CogformersModel, at_least_fp32, embed, masked_attention, token_positions
 
 UNSET = -1.0  # fills the IDF table and the fixed budgets until they are fitted
 REMEDIES = {
@@ -61,10 +65,6 @@ class LayerOutput(NamedTuple):
     diagnostics: Tensor | None
 
 
-def _exact(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def directional_gate(x: Tensor, phase: Tensor) -> Tensor:
     """The bounded directional gate. This formula is a reconstruction: the paper's own was not available."""
     return x.tanh() * phase
@@ -78,32 +78,16 @@ def branches(x: Tensor, real: Tensor, form: str) -> tuple[Tensor, Tensor]:
     others = F.threshold(total - squares, tiny, tiny).sqrt()
     if form == "wave":
         return x, others
-    magnitude, angle = (total + tiny).sqrt(), directional_gate(x, torch.atan2(others, x))
+    magnitude = (total + tiny).sqrt()
+    angle = directional_gate(x, phase=torch.atan2(others, x))
     return magnitude * angle.cos(), magnitude * angle.sin()
 
 
-def uncertainty(logits: Tensor) -> Tensor:
-    """1 less the margin between the two likeliest classes. A lone logit stands against 0."""
+def margin_uncertainty(logits: Tensor) -> Tensor:
+    """1 − (p₁ − p₂), for the two likeliest classes. A single logit is compared with 0."""
     logits = F.pad(logits, (1, 0)) if logits.shape[-1] == 1 else logits
-    first, second = _exact(logits).softmax(-1).topk(2).values.unbind(-1)
+    first, second = at_least_fp32(logits).softmax(-1).topk(2).values.unbind(-1)
     return 1 - (first - second)
-
-
-class SoftmaxWithEntropy(torch.autograd.Function):
-    """A softmax and each row's entropy, with one backward pass for both."""
-
-    @staticmethod
-    def forward(ctx: Any, scores: Tensor) -> tuple[Tensor, Tensor]:
-        weights = scores.softmax(-1, dtype=scores.dtype)
-        log_weights = scores.log_softmax(-1, dtype=scores.dtype).clamp_(min=-1e3)  # so that 0 · log 0 is 0
-        ctx.save_for_backward(weights, log_weights)
-        return weights, -(weights * log_weights).sum(-1).to(scores.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, d_weights: Tensor, d_entropy: Tensor) -> Tensor:
-        weights, log_weights = ctx.saved_tensors
-        d_weights = torch.addcmul(d_weights, log_weights, -d_entropy[..., None])
-        return torch.ops.aten._softmax_backward_data(d_weights, weights, -1, weights.dtype)
 
 
 class TCAEmbeddings(nn.Module):
@@ -130,9 +114,9 @@ class TCAAttention(nn.Module):
         self.dropout = Dropout(config.attention_probs_dropout_prob)
 
     def forward(self, x: Tensor, real: Tensor, budget: Tensor | None, inspect: bool) -> LayerOutput:
-        """`budget` is all of the budget but the entropy's share, which only this module can know."""
+        """`budget` lacks the entropy's share, which is added here. `inspect` asks for the weights and diagnostics."""
         config = self.config
-        token = context = _exact(x)
+        token = context = at_least_fp32(x)
         if config.attention_type == "tca":
             token, context = branches(token, real, config.branch_form)
         q, k, v = self._project(token, context, x.dtype)
@@ -144,12 +128,10 @@ class TCAAttention(nn.Module):
         if entropy_weight or inspect or (dropout and x.device.type == "cpu"):  # a CPU has no fused dropout
             scores = (q * q.shape[-1] ** -0.5) @ k.mT
             if inspect:
-                scales = (branch.square().mean(-1).sqrt() for branch in (token, context))
-                diagnostics = torch.stack([_dispersion(scores, visible), *scales], -1).detach()
+                diagnostics = torch.stack([_dispersion(scores, visible), _rms(token), _rms(context)], -1).detach()
             scores += torch.zeros_like(visible, dtype=scores.dtype).masked_fill_(~visible, -torch.inf)
-            weights, entropy = SoftmaxWithEntropy.apply(scores)
-            tokens = real.sum(1, keepdim=True).to(token.dtype)
-            entropy = (_exact(entropy).mean(1) * (tokens > 1) / tokens.clamp(min=2).log()).clamp(max=1)
+            weights, head_entropies = softmax_with_entropy(scores)
+            entropy = _relative_entropy(head_entropies, real)
             z = self.dropout(weights) @ v
         else:
             z = masked_attention(q, k, v, visible, dropout_p=dropout)
@@ -164,26 +146,34 @@ class TCAAttention(nn.Module):
 
     def _project(self, token: Tensor, context: Tensor, dtype: torch.dtype) -> list[Tensor]:
         """Q and V from the token branch and K from the context branch, each [batch, heads, length, head size]."""
-        scope, normal = self.config.branch_norm_scope, self._normalise(token)
-        inputs = (
-            (self.query, normal if "q" in scope else token),
-            (self.key, self._normalise(context) if "k" in scope else context),
-            (self.value, normal if "v" in scope else token),
-        )
-        heads = self.config.num_attention_heads
-        return [linear(branch.to(dtype)).unflatten(-1, (heads, -1)).transpose(1, 2) for linear, branch in inputs]
+        scope = self.config.branch_norm_scope
+        normal_token = self._normalise(token)
+        q = self.query((normal_token if "q" in scope else token).to(dtype))
+        k = self.key((self._normalise(context) if "k" in scope else context).to(dtype))
+        v = self.value((normal_token if "v" in scope else token).to(dtype))
+        return [part.unflatten(-1, (self.config.num_attention_heads, -1)).transpose(1, 2) for part in (q, k, v)]
 
     def _normalise(self, branch: Tensor) -> Tensor:
-        kind, eps = self.config.branch_norm, self.config.branch_norm_eps
-        if kind == "rms":
-            mean_square = torch.linalg.vector_norm(branch, dim=-1, keepdim=True) ** 2 / branch.shape[-1]
-            return branch * (mean_square + eps).rsqrt()
-        return F.layer_norm(branch, branch.shape[-1:], eps=eps) if kind == "layer" else branch
+        if self.config.branch_norm == "none":
+            return branch
+        norm = F.rms_norm if self.config.branch_norm == "rms" else F.layer_norm
+        return norm(branch, branch.shape[-1:], eps=self.config.branch_norm_eps)
+
+
+def _relative_entropy(head_entropies: Tensor, real: Tensor) -> Tensor:
+    """The mean over heads, as a share of uniform attention's log(real tokens). It is 0 for a text of one token."""
+    entropy = at_least_fp32(head_entropies).mean(1)
+    tokens = real.sum(1, keepdim=True).to(entropy.dtype)
+    return (entropy * (tokens > 1) / tokens.clamp(min=2).log()).clamp(max=1)
+
+
+def _rms(branch: Tensor) -> Tensor:
+    return branch.square().mean(-1).sqrt()
 
 
 def _dispersion(scores: Tensor, visible: Tensor) -> Tensor:
     """The standard deviation of each query's scores over the real keys, averaged over heads."""
-    scores = _exact(scores.detach())
+    scores = at_least_fp32(scores.detach())
     share = visible.to(scores.dtype) / visible.sum(-1, keepdim=True)
     deviations = scores - (scores * share).sum(-1, keepdim=True)
     return (deviations.square() * share).sum(-1).sqrt().mean(1)
@@ -216,7 +206,10 @@ class TCALayer(GradientCheckpointingLayer):
 
 
 class LoadGate(nn.Module):
-    """The gate's fitted constants, and the part of a budget that is known before attention."""
+    """load = weights · (attention entropy, uncertainty, IDF), and budget = min_budget + (1 − min_budget) · load.
+
+    This module holds the fitted constants, and gives the part of a budget that is known before attention.
+    """
 
     idf: Tensor
     fixed_budgets: Tensor
@@ -228,32 +221,31 @@ class LoadGate(nn.Module):
         self.register_buffer("fixed_budgets", torch.full([config.num_hidden_layers], UNSET, dtype=torch.float32))
         self.checked: set[str] = set()
 
-    def forward(self, layer: int, doubt: Tensor, input_ids: Tensor | None) -> tuple[Tensor | None, Tensor]:
+    def forward(self, layer: int, uncertainty: Tensor, input_ids: Tensor | None) -> tuple[Tensor | None, Tensor]:
         """The budget without the entropy's share (None without a gate), and the tokens' IDF."""
         config = self.config
-        _, doubt_weight, idf_weight = config.load_weights
-        rarity = torch.zeros_like(doubt) if input_ids is None else self.idf[input_ids].to(doubt.dtype)
+        _, uncertainty_weight, idf_weight = config.load_weights
+        idf = torch.zeros_like(uncertainty) if input_ids is None else self.idf[input_ids].to(uncertainty.dtype)
         if config.gate == "none":
-            return None, rarity
+            return None, idf
         if config.gate == "fixed":
             self._require("fixed_budgets")
-            return self.fixed_budgets[layer].expand_as(doubt), rarity
+            return self.fixed_budgets[layer].expand_as(uncertainty), idf
         if idf_weight:
             if input_ids is None:
                 raise ValueError("The gate looks up each token's IDF, so pass input_ids beside inputs_embeds.")
             self._require("idf")
-        return config.min_budget + (1 - config.min_budget) * (doubt_weight * doubt + idf_weight * rarity), rarity
+        load = uncertainty_weight * uncertainty + idf_weight * idf
+        return config.min_budget + (1 - config.min_budget) * load, idf
 
     def is_set(self, name: str) -> bool:
         return bool(self.get_buffer(name).min() >= 0)
 
+    @torch.compiler.assume_constant_result
     def _require(self, name: str) -> None:
-        if torch.compiler.is_compiling():
-            torch._assert_async(self.get_buffer(name).min() >= 0, REMEDIES[name])
-        elif name not in self.checked:  # only once, since looking stalls a GPU
-            if not self.is_set(name):
-                raise ValueError(REMEDIES[name])
-            self.checked.add(name)
+        if name not in self.checked and not self.is_set(name):
+            raise ValueError(REMEDIES[name])
+        self.checked.add(name)  # Looking stalls a GPU, so it is done once.
 
 
 class TCAPreTrainedModel(CogformersModel):
@@ -289,10 +281,10 @@ class TCAPreTrainedModel(CogformersModel):
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
         """As in transformers. A new token counts as the rarest, since training never saw it."""
-        embeddings, gate = super().resize_token_embeddings(*args, **kwargs), self.base_model.gate
-        gate.idf = F.pad(
-            gate.idf, (0, len(embeddings.weight) - len(gate.idf)), value=1 if gate.is_set("idf") else UNSET
-        )
+        embeddings = super().resize_token_embeddings(*args, **kwargs)
+        gate = self.base_model.gate
+        added = len(embeddings.weight) - len(gate.idf)
+        gate.idf = F.pad(gate.idf, (0, added), value=1 if gate.is_set("idf") else UNSET)
         return embeddings
 
     @torch.no_grad()
@@ -359,15 +351,17 @@ class TCAModel(TCAPreTrainedModel):
         for index, layer in enumerate(self.encoder["layer"].children()):
             if output_hidden_states:
                 states.append(x)
-            doubt = uncertainty(self.classifier(x)) if asks_head else _exact(torch.zeros_like(x[..., 0]))
-            budget, rarity = self.gate(index, doubt, input_ids)
+            uncertainty = (
+                margin_uncertainty(self.classifier(x)) if asks_head else at_least_fp32(torch.zeros_like(x[..., 0]))
+            )
+            budget, idf = self.gate(index, uncertainty, input_ids)
             result = LayerOutput(*layer(x, real, budget, output_attentions or output_diagnostics))
             x = result.hidden
             attentions.append(result.attentions)
-            budgets.append(torch.ones_like(doubt) if result.budgets is None else result.budgets)
+            budgets.append(torch.ones_like(uncertainty) if result.budgets is None else result.budgets)
             diagnostics.append(result.diagnostics)
             if output_diagnostics and result.entropy is not None:
-                signals.append(torch.stack([result.entropy, doubt, rarity.masked_fill(rarity < 0, torch.nan)], -1))
+                signals.append(torch.stack([result.entropy, uncertainty, idf.masked_fill(idf < 0, torch.nan)], -1))
 
         output = TCAModelOutput(
             x,
@@ -399,8 +393,7 @@ class TCAForSequenceClassification(TCAPreTrainedModel):
     ) -> "TCAForSequenceClassification":
         """Start from a BERT checkpoint. Keywords are config fields, or options of `from_pretrained`.
 
-        Pretrained layers expect their input as it is, and branches or a norm scramble them. So by default only plain
-        self-attention takes the whole encoder; anything else takes the embeddings, under two new layers.
+        By default only plain self-attention takes the whole encoder, and anything else its embeddings.
         """
         loading = cls._take_loading_options(config)
         source, _ = PreTrainedConfig.get_config_dict(name, **loading)
@@ -408,7 +401,7 @@ class TCAForSequenceClassification(TCAPreTrainedModel):
             raise ValueError(f"{name} is not a BERT checkpoint: its model_type is {source.get('model_type')!r}.")
         fields = {key: value for key, value in source.items() if key in TCAConfig.__annotations__}
         whole = TCAConfig(**fields | config)
-        if whole.is_bert_attention if embeddings_only is None else not embeddings_only:
+        if whole.takes_whole_encoder(embeddings_only):
             model = cls._from_foreign(name, whole, new=("classifier", "gate"), **loading)
             model.reset_head()  # a fine-tuned BERT brings one for another task
             return model
@@ -432,7 +425,7 @@ class TCAForSequenceClassification(TCAPreTrainedModel):
         body = self.bert(
             input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, return_dict=True, **kwargs
         )
-        hidden = _exact(body.last_hidden_state)
+        hidden = at_least_fp32(body.last_hidden_state)
         real = torch.ones_like(hidden[..., :1]) if attention_mask is None else attention_mask[..., None].to(hidden)
         pooled = (hidden * real).sum(1) / real.sum(1).clamp(min=1)
         logits = self.bert.classifier(self.dropout(pooled).to(body.last_hidden_state.dtype))
@@ -441,7 +434,9 @@ class TCAForSequenceClassification(TCAPreTrainedModel):
         return self._finish(TCAClassifierOutput(loss, logits, *details), return_dict)
 
     def label_loss(self, logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
-        config, logits, labels = self.config, _exact(logits), labels.to(logits.device)
+        config = self.config
+        logits = at_least_fp32(logits)
+        labels = labels.to(logits.device)
         if config.problem_type is None:  # as BERT decides it; pipelines read it to choose between softmax and sigmoid
             kind = "multi_label" if labels.shape == logits.shape else "single_label"
             config.problem_type = "regression" if config.num_labels == 1 else f"{kind}_classification"

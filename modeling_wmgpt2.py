@@ -1,6 +1,12 @@
-"""WMGPT2: GPT-2 whose attention remembers with noise. This file travels with every checkpoint.
+"""WMGPT2: GPT-2 whose attention remembers with noise. This file is copied into checkpoints.
 
 Xu, Dillon and Futrell 2026, "Memory efficiency and resource-rational encoding in sentence processing".
+
+Only attention differs from GPT-2's. With a the usual attention weights and n the distance from query to key:
+
+    z = Σ a v + σ ε,   σ² = Σ a² / (τ(n) + floor),   ε ~ N(0, I)
+
+memory.py has the precision τ(n), and `reference_attention` in noisy_attention.py has these equations as code.
 """
 
 import math
@@ -19,17 +25,26 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from .configuration import WMGPT2Config
-from .head_loss import IGNORED, head_loss, next_token_targets
-from .lean_linear import is_lean, lean_linear
+from .fast_ops import Dropout, head_loss, linear, project_gelu
 from .local_start import start_attention, start_embeddings
-from .modeling_common import CogformersModel, Dropout, embed, masked_attention, token_positions
-from .noisy_attention import Layout, Memory, attention_weights, noisy_attention, visibility
+from .memory import MemoryDecay, abilities, forgetting_curve, raw_from_decay
+from .modeling_common import (
+    IGNORED,
+    CogformersModel,
+    Layout,
+    at_least_fp32,
+    embed,
+    find_layout,
+    next_token_targets,
+    unless_plain,
+)
+from .noisy_attention import attention_weights, draw_noise, noisy_attention, plain_attention
 
 logger = logging.get_logger("transformers.cogformers")
 
-# θ times the context of a converted GPT-2. Its oldest token then has a precision of 180, which it does not notice.
+# θ times the context of a converted GPT-2. At the longest distance τ = 10⁴·e⁻⁴ ≈ 180: too little noise to matter.
 CONVERTED_FORGETTING = 4.0
-# Its λ. So long a memory has a cost in the thousands, and this keeps the penalty below the cross-entropy.
+# λ of a converted GPT-2. So long a memory has a cost in the thousands. This keeps λ · cost below the cross-entropy.
 CONVERTED_PENALTY = 1e-4
 
 
@@ -51,32 +66,14 @@ class Projection(Conv1D):
             self.bias = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return lean_linear(x, self.weight, self.bias) if is_lean(x) else F.linear(x, self.weight.T, self.bias)
-
-
-class MemoryDecay(nn.Module):
-    """θ = softplus(raw) for every layer and head. It is frozen until `learn_decay`."""
-
-    def __init__(self, config: WMGPT2Config) -> None:
-        super().__init__()
-        self.raw_decay = nn.Parameter(torch.empty(config.n_layer, config.n_head), requires_grad=False)
-
-    def forward(self) -> Tensor:
-        return F.softplus(self.raw_decay.to(torch.promote_types(self.raw_decay.dtype, torch.float32)))
-
-    @torch.no_grad()
-    def set(self, decay: Tensor) -> None:
-        self.raw_decay.copy_(_inverse_softplus(decay))
-
-
-def _inverse_softplus(decay: Tensor) -> Tensor:
-    return decay + torch.log(-torch.expm1(-decay))
+        return linear(x, self.weight, self.bias)
 
 
 class WMGPT2Attention(nn.Module):
     def __init__(self, config: WMGPT2Config, layer_idx: int) -> None:
         super().__init__()
-        self.config, self.layer_idx = config, layer_idx
+        self.config = config
+        self.layer_idx = layer_idx
         self.scale = (config.n_embd // config.n_head) ** -0.5 if config.scale_attn_weights else 1.0
         if config.scale_attn_by_inverse_layer_idx:
             self.scale /= layer_idx + 1
@@ -87,27 +84,26 @@ class WMGPT2Attention(nn.Module):
     def forward(
         self, x: Tensor, decay: Tensor, layout: Layout | None, cache: Cache | None, output_attentions: bool
     ) -> tuple[Tensor, Tensor | None]:
-        config, length = self.config, x.shape[1]
-        # Each is [batch, heads, length, head size].
-        q, k, v = (part.transpose(1, 2) for part in self.c_attn(x).unflatten(-1, (3, config.n_head, -1)).unbind(2))
+        """`decay` is this layer's θ, one for each head."""
+        parts = self.c_attn(x).unflatten(-1, (3, self.config.n_head, -1)).unbind(2)
+        q, k, v = (part.transpose(1, 2) for part in parts)  # each is [batch, heads, length, head size]
         if cache is not None:
-            keys = int(cache.get_seq_length(self.layer_idx)) + length  # a static cache returns its unused room too
-            k, v = (part[:, :, :keys] for part in cache.update(k, v, self.layer_idx))
+            k, v = self._with_cached(k, v, cache)
 
-        if config.memory_noise:
-            # The global generator, because gradient checkpointing replays it. A CPU draws fp32 fastest.
-            dtype = torch.float32 if q.device.type == "cpu" else q.dtype
-            noise = torch.randn(q.transpose(1, 2).shape, dtype=dtype, device=q.device).transpose(1, 2)
-            memory = Memory(decay, config.base_precision, config.precision_floor)
-            z = noisy_attention(q, k, v, noise, memory, self.scale, layout)
-        elif layout is None and length in (1, k.shape[2]):
-            z = F.scaled_dot_product_attention(q, k, v, is_causal=length > 1, scale=self.scale)
+        if abilities(self.config).is_sampled:
+            tables = forgetting_curve(self.config).tables(decay, k.shape[2])
+            z = noisy_attention(q, k, v, draw_noise(q), tables, self.scale, layout)
         else:
-            visible, _ = visibility(k.shape[2] - length, k.shape[2], layout, q.device)
-            z = masked_attention(q, k, v, visible, scale=self.scale)
+            z = plain_attention(q, k, v, self.scale, layout)
 
+        output = self.resid_dropout(self.c_proj(z.transpose(1, 2).flatten(2)))
         weights = attention_weights(q, k, self.scale, layout)[0] if output_attentions else None
-        return self.resid_dropout(self.c_proj(z.transpose(1, 2).flatten(2))), weights
+        return output, weights
+
+    def _with_cached(self, k: Tensor, v: Tensor, cache: Cache) -> tuple[Tensor, Tensor]:
+        keys = int(cache.get_seq_length(self.layer_idx)) + k.shape[2]
+        k, v = cache.update(k, v, self.layer_idx)
+        return k[:, :, :keys], v[:, :, :keys]  # A static cache returns its unused room too.
 
 
 class WMGPT2MLP(nn.Module):
@@ -121,12 +117,11 @@ class WMGPT2MLP(nn.Module):
         self.dropout = Dropout(config.resid_pdrop)
 
     def forward(self, x: Tensor) -> Tensor:
-        x, config = self.c_fc(x), self.config
-        # One kernel instead of eight, except where GPT-2 is to be matched to the last digit: in fp32 without noise.
-        fused = config.activation_function == "gelu_new" and (config.memory_noise or x.dtype != torch.float32)
-        if fused and is_lean(x) and type(self.c_proj) is Projection:  # an adapter must run its own forward
-            return self.dropout(lean_linear(x, self.c_proj.weight, self.c_proj.bias, gelu=True))
-        return self.dropout(self.c_proj(F.gelu(x, approximate="tanh") if fused else self.act(x)))
+        x = self.c_fc(x)
+        must_round_as_gpt2 = x.dtype == torch.float32 and not abilities(self.config).is_sampled
+        if self.config.activation_function == "gelu_new" and not must_round_as_gpt2:
+            return self.dropout(project_gelu(self.c_proj, x))
+        return self.dropout(self.c_proj(self.act(x)))
 
 
 class WMGPT2Block(GradientCheckpointingLayer):
@@ -148,6 +143,7 @@ class WMGPT2Block(GradientCheckpointingLayer):
 class WMGPT2PreTrainedModel(CogformersModel):
     config_class = WMGPT2Config
     base_model_prefix = "transformer"
+    returns_attentions = True  # whatever `attn_implementation` is
     was_loaded = False  # `name_or_path` cannot tell, since a new model takes it from a loaded config
     _no_split_modules = ["WMGPT2Block"]
     _skip_keys_device_placement = ["cache", "past_key_values"]
@@ -160,10 +156,7 @@ class WMGPT2PreTrainedModel(CogformersModel):
 
     def precision_cost(self) -> Tensor:
         """The mean precision τ over layers, heads and all pairs of different positions in the training context."""
-        decay, length = self.decay_rates(), self.config.context
-        distance = torch.arange(1, length, device=decay.device, dtype=decay.dtype)
-        share_of_pairs = (length - distance) / (length * (length - 1) / 2)
-        return self.config.base_precision * (share_of_pairs * torch.exp(-decay[..., None] * distance)).sum(-1).mean()
+        return forgetting_curve(self.config).cost(self.decay_rates(), self.config.context)
 
     def learn_decay(self, learn: bool = True) -> None:
         """Let θ train. Add λ · `precision_cost()` to the loss as well, or θ only drifts toward perfect memory."""
@@ -177,7 +170,7 @@ class WMGPT2PreTrainedModel(CogformersModel):
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, MemoryDecay):
             decay = torch.tensor(self.config.initial_decay, dtype=torch.float64, device="cpu")
-            init.constant_(module.raw_decay, _inverse_softplus(decay).item())
+            init.constant_(module.raw_decay, raw_from_decay(decay).item())
         elif isinstance(module, Projection):
             init.normal_(module.weight, std=module.std)
             if module.bias is not None:
@@ -197,7 +190,7 @@ class WMGPT2Model(WMGPT2PreTrainedModel):
         self.wte = nn.Embedding(config.vocab_size, config.n_embd)
         self.wpe = nn.Embedding(config.n_positions, config.n_embd)
         self.drop = Dropout(config.embd_pdrop)
-        self.memory = MemoryDecay(config)
+        self.memory = MemoryDecay(config.n_layer, config.n_head)
         self.h = nn.ModuleList(WMGPT2Block(config, index) for index in range(config.n_layer))
         self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon, bias=config.bias)
         self.gradient_checkpointing = False
@@ -237,8 +230,17 @@ class WMGPT2Model(WMGPT2PreTrainedModel):
             cache = DynamicCache(config=self.config)
 
         x = embed(self.wte, input_ids, inputs_embeds)
-        cached = 0 if cache is None else int(cache.get_seq_length())
-        layout, position_ids = self._lay_out(x, cached, attention_mask, position_ids)
+        batch, length, _ = x.shape
+        if length == 0:
+            raise ValueError("The input holds no tokens.")
+        keys = length if cache is None else length + int(cache.get_seq_length())
+        layout = find_layout(batch, keys, attention_mask, position_ids)
+        if position_ids is None:
+            positions = torch.arange(keys, device=x.device)[None] if layout is None else layout.positions
+            position_ids = positions[:, -length:]
+        self._check_length(keys, position_ids)
+        layout = unless_plain(layout)
+
         x = x + self.wpe(position_ids).to(x.device)
         if token_type_ids is not None:
             x = x + self.wte(token_type_ids)
@@ -252,41 +254,23 @@ class WMGPT2Model(WMGPT2PreTrainedModel):
             attentions.append(weights)
         x = self.ln_f(x)
         all_states = (*states, x) if output_hidden_states else None
-        output = BaseModelOutputWithPast(x, cache, all_states, tuple(attentions) if output_attentions else None)
-        return self._finish(output, return_dict)
+        all_attentions = tuple(attentions) if output_attentions else None
+        # By position, since the cache's field has another name from transformers 5.24.
+        return self._finish(BaseModelOutputWithPast(x, cache, all_states, all_attentions), return_dict)
 
-    def _lay_out(
-        self, x: Tensor, cached: int, mask: Tensor | None, position_ids: Tensor | None
-    ) -> tuple[Layout | None, Tensor]:
-        """The layout of padded or packed rows (None for plain ones), and the positions to embed."""
-        batch, keys = len(x), cached + x.shape[1]
-        if keys == cached:
-            raise ValueError("The input holds no tokens.")
-        if mask is not None and mask.shape != (batch, keys):
-            raise ValueError(f"attention_mask must be {[batch, keys]}, cached tokens included, not {[*mask.shape]}.")
-        layout, positions = None, torch.arange(keys, device=x.device)[None]
-        if mask is not None:
-            layout = Layout(mask.bool().long(), token_positions(mask.bool()))
-            positions = layout.positions
-        elif position_ids is not None and not cached:  # a position that starts again marks a new packed text
-            starts = position_ids.diff(prepend=position_ids[:, :1] - 1) != 1
-            layout = Layout(starts.cumsum(-1).expand(batch, -1), positions.expand(batch, -1))
-        position_ids = positions[:, cached:] if position_ids is None else position_ids
-
-        if keys > self.config.n_positions and (needed := int(position_ids.max()) + 1) > self.config.n_positions:
+    def _check_length(self, keys: int, position_ids: Tensor) -> None:
+        config = self.config
+        if keys > config.n_positions and position_ids.max() >= config.n_positions:
             raise ValueError(
-                f"A sequence of {needed} tokens is past the model's context of {self.config.n_positions}. "
-                "Shorten it, or score long texts with `cogformers surprisal`, which uses overlapping windows."
+                f"A sequence of {int(position_ids.max()) + 1} tokens is past the model's context of "
+                f"{config.n_positions}. Shorten it, or score long texts with cogformers' `surprisal`, which uses "
+                "overlapping windows."
             )
-        if keys > self.config.context and self.config.memory_noise and not torch.compiler.is_compiling():
+        if keys > config.context and abilities(config).is_sampled and not torch.compiler.is_compiling():
             logger.warning_once(
-                f"This WMGPT2 was trained on {self.config.context} tokens at a time. Nothing restrains its noise at "
+                f"This WMGPT2 was trained on {config.context} tokens at a time. Nothing restrains its noise at "
                 "longer distances, so its predictions there may be far worse."
             )
-        can_look = x.device.type == "cpu" and not torch.compiler.is_compiling()  # a GPU would stall for the answer
-        if layout is not None and can_look and bool((layout.groups == layout.groups[:, :1]).all()):
-            layout = None
-        return layout, position_ids
 
 
 class WMGPT2ForCausalLM(WMGPT2PreTrainedModel, GenerationMixin):
@@ -352,29 +336,47 @@ class WMGPT2ForCausalLM(WMGPT2PreTrainedModel, GenerationMixin):
 
         Args:
             skip_logits: with `labels`, take the loss in chunks and return no logits, which is faster and smaller.
-            output_loss_terms: also return `token_losses` and `precision_cost`. Under FSDP, θ is whole only in here.
+            output_loss_terms: also return `token_losses` and `precision_cost`. FSDP gathers θ only during `forward`.
         """
-        inputs = input_ids, past_key_values, attention_mask, token_type_ids, position_ids, inputs_embeds
-        body = self.transformer(*inputs, use_cache, return_dict=True, cache=cache, **kwargs)
-        hidden, head = body.last_hidden_state, self.lm_head
-        loss = logits = losses = None
+        body = self.transformer(
+            input_ids,
+            past_key_values,
+            attention_mask,
+            token_type_ids,
+            position_ids,
+            inputs_embeds,
+            use_cache,
+            return_dict=True,
+            cache=cache,
+            **kwargs,
+        )
+        hidden = body.last_hidden_state
+        loss = token_losses = None
         if labels is None:
-            logits = head(
-                hidden[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
-            )
+            kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+            logits = self.lm_head(hidden[:, kept])
         else:
             targets = kwargs.get("shift_labels")
-            targets = (next_token_targets(labels, attention_mask) if targets is None else targets).to(hidden.device)
-            if skip_logits and type(head) is nn.Linear:  # an adapter on the head must run its own forward
-                total, losses = head_loss(hidden.to(head.weight.device), head.weight, targets.to(head.weight.device))
-            else:
-                logits = head(hidden)
-                exact = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
-                losses = F.cross_entropy(exact, targets.flatten().to(exact.device), reduction="none").view_as(targets)
-                total = losses.sum()
+            if targets is None:
+                targets = next_token_targets(labels, attention_mask)
+            logits, total, token_losses = self._cross_entropy(hidden, targets, skip_logits)
             count = (targets != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch
             loss = total / torch.as_tensor(count).to(total.device).clamp(min=1).squeeze()
 
         cache = next((field for field in body.values() if isinstance(field, Cache)), None)
-        terms = (losses, self.precision_cost()) if output_loss_terms else ()
+        terms = (token_losses, self.precision_cost()) if output_loss_terms else ()
         return self._finish(WMGPT2Output(loss, logits, cache, body.hidden_states, body.attentions, *terms), return_dict)
+
+    def _cross_entropy(
+        self, hidden: Tensor, targets: Tensor, skip_logits: bool
+    ) -> tuple[Tensor | None, Tensor, Tensor]:
+        """The logits unless they are skipped, the summed cross-entropy, and that of each position."""
+        head = self.lm_head
+        if skip_logits and type(head) is nn.Linear:  # An adapter on the head must run its own forward.
+            device = head.weight.device
+            total, token_losses = head_loss(hidden.to(device), head.weight, targets.to(device))
+            return None, total, token_losses
+        logits = head(hidden)
+        rows = at_least_fp32(logits.flatten(0, 1))
+        token_losses = F.cross_entropy(rows, targets.flatten().to(rows.device), reduction="none").view_as(targets)
+        return logits, token_losses.sum(), token_losses

@@ -1,7 +1,7 @@
-"""Causal attention over values remembered with noise: the literal equations, and the fast form of them.
+"""Causal attention over values remembered with noise: the literal equations, and a fast form of them.
 
 Queries, values and noise are [batch, heads, length, head size]. The queries are the last of the keys, so that a
-cache needs no special case. This file travels with every checkpoint.
+cache needs no special case. This file is copied into checkpoints.
 """
 
 from collections.abc import Iterator
@@ -10,9 +10,59 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from transformers.utils import logging
 
+from .memory import Tables
+from .modeling_common import Layout, at_least_fp32, masked_attention, visibility
+
 logger = logging.get_logger("transformers.cogformers")
+
+
+def attention_weights(q: Tensor, k: Tensor, scale: float, layout: Layout | None = None) -> tuple[Tensor, Tensor]:
+    """The causal softmax a, and the distance from each query to each key."""
+    visible, distance = visibility(k.shape[2] - q.shape[2], k.shape[2], layout, q.device)
+    scores = (q * scale) @ k.mT
+    return scores.masked_fill(~visible, -torch.inf).softmax(-1), distance
+
+
+def reference_attention(
+    q: Tensor, k: Tensor, v: Tensor, noise: Tensor, tables: Tables, scale: float, layout: Layout | None = None
+) -> Tensor:
+    """The equations as written, with their T×T matrices: z = Σ a v + σ ε, where σ² = Σ a² w(n)."""
+    weights, distance = attention_weights(q, k, scale, layout)
+    variance = (weights**2 * _look_up(tables.variance, distance)).sum(-1, keepdim=True)
+    return weights @ v + variance.sqrt() * noise
+
+
+def noisy_attention(
+    q: Tensor, k: Tensor, v: Tensor, noise: Tensor, tables: Tables, scale: float, layout: Layout | None = None
+) -> Tensor:
+    """`reference_attention` without T×T matrices, by the fastest path that the device has."""
+    if _Kernel.may_work and tables.exponential_form is not None and _suits_kernel(q):
+        return _fused_if_it_builds(q, k, v, noise, tables, scale, layout)
+    return blocked_attention(q, k, v, noise, tables, scale, layout)
+
+
+def plain_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, layout: Layout | None = None) -> Tensor:
+    """Causal attention with a perfect memory."""
+    queries, keys = q.shape[2], k.shape[2]
+    if layout is None and queries in (1, keys):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=queries > 1, scale=scale)
+    visible, _ = visibility(keys - queries, keys, layout, q.device)
+    return masked_attention(q, k, v, visible, scale=scale)
+
+
+def draw_noise(q: Tensor) -> Tensor:
+    """ε for each query, head and dimension. It comes from the global generator, which checkpointing replays."""
+    batch, heads, length, width = q.shape
+    dtype = torch.float32 if q.device.type == "cpu" else q.dtype  # A CPU draws fp32 fastest.
+    return torch.randn((batch, length, heads, width), dtype=dtype, device=q.device).transpose(1, 2)
+
+
+def _look_up(table: Tensor, distance: Tensor) -> Tensor:
+    """A table of [heads, distances] at distances of [batch, 1, queries, keys], as [batch, heads, queries, keys]."""
+    return table[:, distance[:, 0]].transpose(0, 1)
 
 
 class _Kernel:
@@ -22,60 +72,9 @@ class _Kernel:
     has_run = False
 
 
-class Memory(NamedTuple):
-    """The forgetting curves of one layer."""
-
-    decay: Tensor  # θ, [heads]
-    base: float  # τ0
-    floor: float
-
-
-class Layout(NamedTuple):
-    """Where the tokens of padded or packed rows stand. Both fields are [batch, keys]."""
-
-    groups: Tensor  # A token sees its own group only. Padding is a group too, so that no softmax is empty.
-    positions: Tensor  # Distances are differences of these.
-
-
-def visibility(start: int, stop: int, layout: Layout | None, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Which keys the queries at `start:stop` see, and how far back they lie. Both are [batch or 1, 1, q, stop]."""
-    index = torch.arange(stop, device=device)
-    distance = (index[start:, None] - index)[None, None]
-    visible = distance >= 0
-    if layout is not None:
-        groups, positions = (field[:, None, :stop] for field in layout)
-        visible = visible & (groups[..., start:, None] == groups[..., None, :])
-        distance = positions[..., start:, None] - positions[..., None, :]
-    return visible, distance.clamp(min=0)
-
-
-def attention_weights(q: Tensor, k: Tensor, scale: float, layout: Layout | None = None) -> tuple[Tensor, Tensor]:
-    """The causal softmax a_qk, and the distances q − k."""
-    visible, distance = visibility(k.shape[2] - q.shape[2], k.shape[2], layout, q.device)
-    return ((q * scale) @ k.mT).masked_fill(~visible, -torch.inf).softmax(-1), distance
-
-
-def reference_attention(
-    q: Tensor, k: Tensor, v: Tensor, noise: Tensor, memory: Memory, scale: float, layout: Layout | None = None
-) -> Tensor:
-    """The equations as written, with their T×T matrices."""
-    weights, distance = attention_weights(q, k, scale, layout)
-    precision = memory.base * torch.exp(-memory.decay[:, None, None] * distance)
-    variance = (weights**2 / (precision + memory.floor)).sum(-1, keepdim=True)
-    return weights @ v + variance.sqrt() * noise
-
-
-def noisy_attention(
-    q: Tensor, k: Tensor, v: Tensor, noise: Tensor, memory: Memory, scale: float, layout: Layout | None = None
-) -> Tensor:
-    """`reference_attention` in memory linear in T, by the fastest path that the device has."""
-    attention = _fused_if_it_builds if _Kernel.may_work and _suits_kernel(q) else blocked_attention
-    return attention(q, k, v, noise, memory, scale, layout)
-
-
 def _suits_kernel(q: Tensor) -> bool:
-    half = q.dtype in (torch.bfloat16, torch.float16)
-    return q.is_cuda and half and q.shape[-1] <= 128 and torch.cuda.get_device_capability(q.device)[0] >= 8
+    is_half = q.dtype in (torch.bfloat16, torch.float16)
+    return q.is_cuda and is_half and q.shape[-1] <= 128 and torch.cuda.get_device_capability(q.device)[0] >= 8
 
 
 @torch.compiler.disable
@@ -89,59 +88,71 @@ def _fused_if_it_builds(*inputs: Any) -> Tensor:
         if _Kernel.has_run or isinstance(error, torch.OutOfMemoryError):
             raise
         _Kernel.may_work = False
-        logger.warning(
-            f"Triton cannot build its kernel, so attention takes a slower path with the same results: {error}"
-        )
+        logger.warning(f"Triton cannot build its kernel, so attention takes a slower path: {error}")
         return blocked_attention(*inputs)
     _Kernel.has_run = True
     return output
 
 
 def blocked_attention(
-    q: Tensor, k: Tensor, v: Tensor, noise: Tensor, memory: Memory, scale: float, layout: Layout | None = None
+    q: Tensor, k: Tensor, v: Tensor, noise: Tensor, tables: Tables, scale: float, layout: Layout | None = None
 ) -> Tensor:
     """The portable path: a block of queries at a time, skipping later keys and recomputing in the backward pass."""
     with torch.autocast(q.device.type, enabled=False):
-        inputs = (q * scale).contiguous(), k.to(q.dtype).contiguous(), v.to(q.dtype).contiguous()
-        mean, deviation = _BlockedAttention.apply(*inputs, *memory, layout)
+        q = (q * scale).contiguous()
+        k = k.to(q.dtype).contiguous()
+        v = v.to(q.dtype).contiguous()
+        mean, deviation = _BlockedAttention.apply(q, k, v, tables.variance, layout)
         return torch.addcmul(mean, deviation, noise.to(q.dtype))
 
 
-def _curves(memory: Memory, length: int) -> tuple[Tensor, Tensor]:
-    """The variance w = 1 / (τ + floor) at each distance, and ∂w/∂θ. Both are [heads, length]."""
-    distance = torch.arange(length, device=memory.decay.device)
-    precision = memory.base * torch.exp(-memory.decay[:, None] * distance)
-    variance = 1 / (precision + memory.floor)
-    return variance, distance * precision * variance**2
+class _Block(NamedTuple):
+    rows: slice  # its queries
+    seen: int  # how many keys the last of them sees
+    weights: Tensor  # a, [batch, heads, rows, seen]
+    table: Tensor  # the table at each weight's distance
+    distance: Tensor | None  # only in a padded or packed batch
 
 
-def _blocks(
-    q: Tensor, k: Tensor, layout: Layout | None, *curves: Tensor
-) -> Iterator[tuple[slice, int, Tensor, list[Tensor]]]:
-    """For each block: its rows, how many keys it sees, its attention weights, and each curve at its distances."""
+def _blocks(q: Tensor, k: Tensor, table: Tensor, layout: Layout | None) -> Iterator[_Block]:
     queries, keys = q.shape[2], k.shape[2]
-    size = min(queries, 256 if q.is_cuda else 64 if keys <= 512 else 128)
-    curves = tuple(curve.to(q.dtype) for curve in curves)
+    size = min(queries, _block_size(q, keys))
+    table = table.to(q.dtype)
     if layout is None:
-        # Distances repeat along the diagonals, so each block's are a corner of the last block's.
-        strips = [torch.nn.functional.pad(c, (size - 1, 0)).unfold(-1, keys, 1).contiguous().flip(-1) for c in curves]
+        # Distances repeat along the diagonals, so each block's table is a corner of the last block's.
+        last_table = F.pad(table, (size - 1, 0)).unfold(-1, keys, 1).contiguous().flip(-1)
         future = q.new_full((size, size), -torch.inf).triu(1)
     for start in range(0, queries, size):
         rows = slice(start, min(start + size, queries))
-        count, seen = rows.stop - start, keys - queries + rows.stop
+        count = rows.stop - start
+        seen = keys - queries + rows.stop
         scores = q[:, :, rows] @ k[:, :, :seen].mT
         if layout is None:
             scores[..., -count:] += future[:count, :count]
-            tables = [strip[:, -count:, -seen:] for strip in strips]
+            yield _Block(rows, seen, scores.softmax(-1), last_table[:, -count:, -seen:], None)
         else:
             visible, distance = visibility(seen - count, seen, layout, q.device)
             scores.masked_fill_(~visible, -torch.inf)
-            tables = [curve[:, distance[:, 0]].transpose(0, 1) for curve in curves]
-        yield rows, seen, scores.softmax(-1), tables
+            yield _Block(rows, seen, scores.softmax(-1), _look_up(table, distance), distance)
 
 
-def _norm(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+def _block_size(q: Tensor, keys: int) -> int:
+    if q.is_cuda:
+        return 256
+    return 64 if keys <= 512 else 128
+
+
+def _sum_by_distance(terms: Tensor, block: _Block) -> Tensor:
+    """Terms of [batch, heads, rows, seen], summed for each head and distance. Those of hidden keys must be 0."""
+    batch, heads, rows, seen = terms.shape
+    if block.distance is not None:
+        terms = at_least_fp32(terms).flatten(2)
+        index = block.distance.flatten(2).expand_as(terms)
+        return terms.new_zeros(batch, heads, seen).scatter_add_(2, index, terms).sum(0)
+    # Read with one more column in each row, the diagonals become columns.
+    flat = F.pad((terms.sum(0) if batch > 1 else terms[0]).flatten(1), (rows - 1, 1))
+    diagonals = flat.view(heads, rows, seen + 1)[..., :seen]
+    return at_least_fp32(diagonals.sum(1)).flip(-1)
 
 
 class _BlockedAttention(torch.autograd.Function):
@@ -149,37 +160,43 @@ class _BlockedAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, base: float, floor: float, layout: Layout | None
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, variance: Tensor, layout: Layout | None
     ) -> tuple[Tensor, Tensor]:
-        variance, _ = _curves(Memory(decay, base, floor), k.shape[2])
         batch, heads, length, width = q.shape
         mean = q.new_empty(batch, length, heads, width).transpose(1, 2)  # as the output projection reads it
         deviation = q.new_empty(batch, heads, length, 1)
-        for rows, seen, weights, (root_variance,) in _blocks(q, k, layout, variance.sqrt()):
-            mean[:, :, rows] = weights @ v[:, :, :seen]
-            deviation[:, :, rows] = _norm(weights.mul_(root_variance))
-        ctx.save_for_backward(q, k, v, decay, deviation)
-        ctx.constants = base, floor, layout
+        for block in _blocks(q, k, variance.sqrt(), layout):
+            mean[:, :, block.rows] = block.weights @ v[:, :, : block.seen]
+            deviation[:, :, block.rows] = torch.linalg.vector_norm(
+                block.weights.mul_(block.table), dim=-1, keepdim=True
+            )
+        ctx.save_for_backward(q, k, v, variance, deviation)
+        ctx.layout = layout
         return mean, deviation
 
     @staticmethod
     def backward(ctx: Any, d_mean: Tensor, d_deviation: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, decay, deviation = ctx.saved_tensors
-        base, floor, layout = ctx.constants
-        variance, slope = _curves(Memory(decay, base, floor), k.shape[2])
-        twice_d_variance = d_deviation / deviation
+        """With g = ∂loss/∂σ², a weight's gradient is ∂z·v + 2 g a w, and that of log w(n) is Σ g a² w."""
+        q, k, v, variance, deviation = ctx.saved_tensors
+        variance_is_trained = ctx.needs_input_grad[3]
+        twice_g = d_deviation / deviation
         d_mean = d_mean.contiguous()
-        exact = torch.promote_types(q.dtype, torch.float32)
-        dq, dk, dv = torch.empty_like(q), torch.zeros_like(k, dtype=exact), torch.zeros_like(v, dtype=exact)
-        root_sensitivity = torch.empty_like(deviation, dtype=exact)  # √(∂σ²/∂θ)
+        dq = torch.empty_like(q)
+        dk = torch.zeros_like(k, dtype=torch.promote_types(k.dtype, torch.float32))
+        dv = torch.zeros_like(dk)
+        twice_d_log_variance = torch.zeros_like(variance)
         with torch.autocast(q.device.type, enabled=False):
-            for rows, seen, weights, (table, root_slope) in _blocks(q, k, layout, variance, slope.sqrt()):
-                d_weights = d_mean[:, :, rows] @ v[:, :, :seen].mT
-                d_weights.addcmul_(weights * table, twice_d_variance[:, :, rows])
-                d_scores = torch.ops.aten._softmax_backward_data(d_weights, weights, -1, weights.dtype)
+            for block in _blocks(q, k, variance, ctx.layout):
+                rows, seen, weights = block.rows, block.seen, block.weights
+                through_noise = (weights * block.table).mul_(twice_g[:, :, rows]).mul_(weights)
+                if variance_is_trained:
+                    twice_d_log_variance[:, :seen] += _sum_by_distance(through_noise, block)
+
+                # The softmax's gradient, from each weight times its own gradient.
+                d_scores = through_noise.addcmul_(weights, d_mean[:, :, rows] @ v[:, :, :seen].mT)
+                d_scores.addcmul_(weights, d_scores.sum(-1, keepdim=True), value=-1)
+
                 dq[:, :, rows] = d_scores @ k[:, :, :seen]
                 dk[:, :, :seen] += d_scores.mT @ q[:, :, rows]
                 dv[:, :, :seen] += weights.mT @ d_mean[:, :, rows]
-                root_sensitivity[:, :, rows] = _norm(weights.mul_(root_slope))
-        d_decay = (root_sensitivity**2 * twice_d_variance).sum((0, 2, 3)) / 2
-        return dq, dk.to(k.dtype), dv.to(v.dtype), d_decay.to(decay.dtype), None, None, None
+        return dq, dk.to(k.dtype), dv.to(v.dtype), twice_d_log_variance / (2 * variance), None

@@ -1,7 +1,7 @@
 """Noisy attention as Triton kernels: flash attention's loop with one more accumulator, for σ².
 
 With g = ∂loss/∂σ² and w = 1 / (τ + floor), the gradient of a score is a (∂z·v + 2 g a w − ∂z·z): the noise's share
-of the softmax's row sum is already in z. This file travels with every checkpoint, and is imported only on a GPU.
+of the softmax's row sum is already in z. This file is copied into checkpoints, and is imported only on a GPU.
 """
 
 import math
@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .noisy_attention import Layout, Memory
+from .memory import Tables
+from .modeling_common import Layout
 
 try:  # transformers does not ask a user to install what is imported in a try
     import triton
@@ -290,13 +291,15 @@ class _FusedAttention(torch.autograd.Function):
 
 @torch.compiler.disable  # Inductor would pass the constants as fp64, which the kernels do not take
 def fused_attention(
-    q: Tensor, k: Tensor, v: Tensor, noise: Tensor, memory: Memory, scale: float, layout: Layout | None = None
+    q: Tensor, k: Tensor, v: Tensor, noise: Tensor, tables: Tables, scale: float, layout: Layout | None = None
 ) -> Tensor:
-    """`reference_attention` in one pass over the keys."""
+    """`reference_attention` in one pass over the keys, for tables that have an exponential form."""
+    form = tables.exponential_form
+    assert form is not None
     k, v = k.to(q.dtype), v.to(q.dtype)
     if q.stride(-1) != 1 or k.stride(-1) != 1 or k.stride() != v.stride():
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     packed = None if layout is None else torch.stack(list(layout), 1).int()
-    constants = float(scale), float(memory.base), float(memory.floor)
+    constants = float(scale), float(form.base_precision), float(form.precision_floor)
     noise = noise.transpose(1, 2).contiguous()
-    return _FusedAttention.apply(q, k, v, noise, memory.decay.float(), packed, constants).transpose(1, 2)
+    return _FusedAttention.apply(q, k, v, noise, form.decay.float(), packed, constants).transpose(1, 2)

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
 
-from ..common.options import Count, LoadingOptions, NotNegative, Seed, Whole, doc, field_name
-from ..errors import InputError
+from ..common.options import Count, LoadingOptions, NotNegative, Seed, Whole, doc, keyword_of
+from ..errors import InputError, option
 
 MAX_SAMPLES = 100_000
 MAX_LAGS = 20
@@ -16,9 +16,11 @@ LANGUAGE_MODEL_OPTIONS = (
     *("samples", "window", "past_training_context", "stride", "context_words", "start_token", "start_with"),
     *("boundary_correction", "batch_size", "precision"),
 )
+METHOD_COLUMNS = (  # what results record of how a model was scored
+    *("revision", "window", "stride", "context_words", "start_token", "samples", "seed"),
+    *("boundary_correction", "convention", "dtype"),
+)
 WORD_TABLE_OPTIONS = ("text_id_column", "position_column", "participant_column", "trust_row_order", "word_separator")
-# A classifier's metrics, and whether more of each is better.
-METRICS = {"accuracy": True, "macro_f1": True, "log_loss": False, "calibration_error": False, "brier": False}
 
 
 class ScoringOptions(LoadingOptions, kw_only=True, frozen=True):
@@ -44,11 +46,15 @@ class ScoringOptions(LoadingOptions, kw_only=True, frozen=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.start_with is not None and not self.start_token:
-            raise InputError("--start-with needs a start token. Pass --start-token too, or leave it out.")
+            raise InputError(
+                f"{option('start_with')} needs a start token. Pass {option('start_token', True)} too, or leave it out."
+            )
 
-    def refuse(self, names: Iterable[str], reason: str) -> None:
+    def refuse(self, keywords: Iterable[str], reason: str) -> None:
         implied = PAPER_CONVENTION if self.convention == "paper" else {}
-        super().refuse([name for name in names if name not in implied or getattr(self, name) != implied[name]], reason)
+        super().refuse(
+            [name for name in keywords if name not in implied or getattr(self, name) != implied[name]], reason
+        )
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:
@@ -56,9 +62,8 @@ class ScoringOptions(LoadingOptions, kw_only=True, frozen=True):
         if values.get("convention") != "paper":
             return super().parse(values)
         defaults = {name: value for name, value in PAPER_CONVENTION.items() if name in cls.__struct_fields__}
-        return super().parse(
-            defaults | {field_name(name): value for name, value in values.items() if value is not None}
-        )
+        given = {keyword_of(name): value for name, value in values.items() if value is not None}
+        return super().parse(defaults | given)
 
 
 class WordTableOptions(ScoringOptions, kw_only=True, frozen=True):
@@ -86,7 +91,10 @@ class SurprisalOptions(WordTableOptions, kw_only=True, frozen=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.text_column and self.word_column:
-            raise InputError("A table has a text or a word a row, so pass either --text-column or --word-column.")
+            raise InputError(
+                f"A table has a text or a word a row, "
+                f"so pass either {option('text_column')} or {option('word_column')}."
+            )
 
 
 class ReadingTimeOptions(WordTableOptions, kw_only=True, frozen=True):
@@ -128,7 +136,10 @@ class ReadingTimeOptions(WordTableOptions, kw_only=True, frozen=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.convention != "paper" and (self.first_fixation_column or self.maze_correct_column):
-            raise InputError("--first-fixation-column and --maze-correct-column need --convention paper.")
+            raise InputError(
+                f"{option('first_fixation_column')} and {option('maze_correct_column')} "
+                f"need {option('convention', 'paper')}."
+            )
 
 
 class PredictOptions(LoadingOptions, kw_only=True, frozen=True):

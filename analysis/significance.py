@@ -37,7 +37,8 @@ def paired_test(differences: np.ndarray, test: str) -> dict[str, float]:
     count = len(differences)
     if count < 2:
         return {"difference": differences.mean() if count else np.nan}
-    mean, deviation = differences.mean(), differences.std(ddof=1)
+    mean = differences.mean()
+    deviation = differences.std(ddof=1)
     margin = stats.t.ppf(1 - ALPHA / 2, count - 1) * deviation / np.sqrt(count)
     if not differences.any():
         p_value = 1.0
@@ -66,8 +67,9 @@ def contrast_table(runs: pd.DataFrame, planned: Sequence[Contrast], metrics: Seq
             scores = group.pivot(index="seed", columns="condition", values=metric).astype(float)
             for contrast in planned:
                 pairs = (scores[contrast.treatment] - scores[contrast.control]).dropna().to_numpy()
-                lost = f"{len(scores) - len(pairs)} of {len(scores)} seeds lack a run. " * (len(pairs) < len(scores))
-                head = {"dataset": dataset, "metric": metric, **contrast._asdict(), "seeds": len(pairs), "note": lost}
+                lost = len(scores) - len(pairs)
+                note = f"{lost} of {len(scores)} seeds lack a run. " if lost else ""
+                head = {"dataset": dataset, "metric": metric, **contrast._asdict(), "seeds": len(pairs), "note": note}
                 rows.append(head | paired_test(pairs, test))
     table = pd.DataFrame(rows, columns=COLUMNS)
     for _, family in table.groupby(["dataset", "metric", "family"]):

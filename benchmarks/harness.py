@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from cogformers.common.allocator import reusing_memory
+
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DATA = Path(os.environ.get("COGFORMERS_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
 
@@ -31,6 +33,7 @@ class Case:
     rounds: int = 3
 
 
+@reusing_memory()  # for every side alike
 def _serve(side: Side, connection: Connection) -> None:
     import transformers
 

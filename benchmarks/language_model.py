@@ -10,9 +10,9 @@ from harness import DEVICE, Case, Job, Side
 from torch.nn import functional as F
 from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments, pipeline
 
-from cogformers import WMGPT2Config, WMGPT2ForCausalLM, modeling_wmgpt2
-from cogformers.common.hardware import keep_freed_memory
-from cogformers.noisy_attention import Memory, noisy_attention, reference_attention
+from cogformers import WMGPT2Config, WMGPT2ForCausalLM, fast_ops, modeling_wmgpt2
+from cogformers.memory import Exponential
+from cogformers.noisy_attention import noisy_attention, reference_attention
 
 GPU = DEVICE.type == "cuda"
 GPT2 = "openai-community/gpt2"
@@ -24,8 +24,6 @@ def _attention(kind: str, batch: int, length: int, decay: float) -> Job:
     """Forward and backward, with the noise drawn inside the timing."""
     q, k, v, dz = (torch.randn(batch, length, 12, 64, device=DEVICE).bfloat16().transpose(1, 2) for _ in range(4))
     inputs = [tensor.requires_grad_() for tensor in (q, k, v, torch.full([12], decay, device=DEVICE))]
-    if kind == "ours":
-        keep_freed_memory()
 
     def job() -> None:
         for _ in range(REPEATS):
@@ -34,7 +32,7 @@ def _attention(kind: str, batch: int, length: int, decay: float) -> Job:
             else:
                 noise = torch.randn_like(q, dtype=q.dtype if GPU else torch.float32)
                 attend = noisy_attention if kind == "ours" else reference_attention
-                z = attend(q, k, v, noise, Memory(inputs[3], 1e4, 1e-4), 0.125)
+                z = attend(q, k, v, noise, Exponential(1e4, 1e-4).tables(inputs[3], length), 0.125)
             torch.autograd.grad(z, inputs, dz, allow_unused=True)
 
     return job
@@ -51,7 +49,7 @@ def attention() -> Iterator[Case]:
         yield Case(name, REPEATS * batch * length, "tokens", side("ours"), peers, warm_up=2, rounds=7)
 
 
-def _step(kind: str, batch: int, length: int, bf16: bool = True, compiled: bool = False, tuned: bool = False) -> Job:
+def _step(kind: str, batch: int, length: int, bf16: bool = True, compiled: bool = False) -> Job:
     """Forward, backward, clipping and fused AdamW at the paper's shape."""
     ids = torch.randint(50257, (batch, length), device=DEVICE)
     model: Any
@@ -61,9 +59,8 @@ def _step(kind: str, batch: int, length: int, bf16: bool = True, compiled: bool 
         model = WMGPT2ForCausalLM(WMGPT2Config(n_positions=length, bias=False, recipe="paper")).to(DEVICE)
         model.learn_decay()
     if kind == "literal":
-        modeling_wmgpt2.noisy_attention, modeling_wmgpt2.is_lean = reference_attention, lambda x: False
-    if tuned:
-        keep_freed_memory()
+        modeling_wmgpt2.noisy_attention = reference_attention
+        fast_ops._trains_in_bf16_on_cpu = lambda x: False
     forward = torch.compile(model) if compiled else model
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 
@@ -93,7 +90,6 @@ def _step(kind: str, batch: int, length: int, bf16: bool = True, compiled: bool 
 def _products(tokens: int, length: int) -> Job:
     """As many operations as a step's matrix products, in the shape that runs fastest: the hardware's limit."""
     operations = tokens * (6 * (12 * 12 * 768**2 + 50257 * 768) + 12 * 6 * length * 768)
-    keep_freed_memory()
     x, weight = (torch.randn(rows, 768, device=DEVICE).bfloat16() for rows in (tokens, 3072))
     count = round(STEPS * operations / (2 * tokens * 768 * 3072))
     return lambda: sum((x @ weight.T).ndim for _ in range(count))
@@ -109,9 +105,6 @@ def training_step() -> Iterator[Case]:
         if length == 2048 or (length == 512 and not GPU):
             peers["literal equations, compiled"] = side("literal", compiled=True)
         if length == 512 and not GPU:
-            peers["literal equations, compiled, with our allocator setting"] = side(
-                "literal", compiled=True, tuned=True
-            )
             peers |= {"literal equations": side("literal"), "literal equations, fp32": side("literal", bf16=False)}
         name = f"training step, {tokens // length} × {length:,}"
         yield Case(name, STEPS * tokens, "tokens", side("ours"), peers, warm_up=2)

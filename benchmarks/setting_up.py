@@ -20,8 +20,9 @@ GPT2 = "openai-community/gpt2"
 def _prepare(ours: bool, files: list[str]) -> Job:
     import datasets
 
-    from cogformers.train.lm.training import LMData
-    from cogformers.train.options import LMOptions
+    from cogformers.train.lm.data import LMData
+    from cogformers.train.lm.options import LMOptions
+    from cogformers.train.lm.recipe import resolve
 
     datasets.disable_progress_bars()
 
@@ -32,7 +33,7 @@ def _prepare(ours: bool, files: list[str]) -> Job:
     def job() -> None:
         with tempfile.TemporaryDirectory() as cache:
             if ours:
-                LMData(files, (), LMOptions(tokenizer=GPT2, context=512)).prepare(Path(cache))
+                LMData(files, (), resolve(LMOptions(tokenizer=GPT2, context=512))).prepare(Path(cache))
                 return
             tokenizer, lines = AutoTokenizer.from_pretrained(GPT2), datasets.Dataset.from_text(files, cache_dir=cache)
             tokens = lines.map(

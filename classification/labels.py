@@ -3,8 +3,8 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from itertools import compress
+from collections.abc import Collection, Iterable
+from itertools import compress, count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,8 @@ import pandas as pd
 
 from ..errors import InputError
 from ..tabular.cells import as_text
+from ..tabular.column_names import LABEL
 from ..tabular.reader import Table
-from .examples import LABEL_COLUMNS
 
 MISSING_LABELS = ("na", "n/a", "#n/a", "nan", "null", "<na>")  # in any case
 _ITEM = r"""'([^']*)'|"([^"]*)"|(-?[\d.]+|True|False|true|false)"""
@@ -28,7 +28,9 @@ def is_list(cell: Any) -> bool:
 
 def parse_labels(cell: Any, separator: str | None = None) -> Labels:
     """The labels in a cell. A whole number is the same label with or without its `.0`."""
-    parts = cell if is_list(cell) else as_text(cell).split(separator) if separator else [cell]
+    parts = cell if is_list(cell) else [cell]
+    if separator and not is_list(cell):
+        parts = as_text(cell).split(separator)
     names = (re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(as_text(part).split())) for part in parts)
     return tuple(name for name in names if name)
 
@@ -54,28 +56,39 @@ def read_labels(
     table: Table, frame: pd.DataFrame, texts: Collection[str], chosen: str | None, separator: str | None
 ) -> LabelReading | None:
     """The one step that decides what a table's labels are, or None if it has none. `texts` are its text columns."""
-    column = table.find(chosen, LABEL_COLUMNS, "--label-column")
+    column = table.find(LABEL, chosen)
     if column is None:
-        flags = {name: _flags(frame[name]) for name in table.columns if name not in texts}
-        rest = [name for name, values in flags.items() if None in values]
-        flags = {name: values for name, values in flags.items() if name not in rest}
-        may_be_the_label = any(frame[name].map(as_text).duplicated().any() for name in rest)  # unlike an id
-        if len(flags) < 2 or may_be_the_label or frame.empty:
-            return None
-        return LabelReading(_applying(list(flags), zip(*flags.values(), strict=True)), True, ", ".join(map(str, flags)))
-
+        return _from_label_columns(frame.drop(columns=list(texts)))
     cells = [_unprinted(cell) for cell in frame[column]]
+    if _are_multi_hot(cells):
+        return LabelReading(
+            [_applying(count(), _flags(cell)) if is_list(cell) else None for cell in cells], True, column
+        )
+    rows = [parse_labels(cell, separator) or (() if is_list(cell) else None) for cell in cells]
+    return LabelReading(rows, any(map(is_list, cells)) or separator is not None, column)
+
+
+def _from_label_columns(frame: pd.DataFrame) -> LabelReading | None:
+    """A column of 0 and 1 for each label, unless another column could be the label."""
+    flags = {name: _flags(frame[name]) for name in frame}
+    others = [name for name, values in flags.items() if None in values]
+    names = [name for name in flags if name not in others]
+    may_be_the_label = any(frame[name].map(as_text).duplicated().any() for name in others)  # unlike an id
+    if len(names) < 2 or may_be_the_label or frame.empty:
+        return None
+    rows = zip(*(flags[name] for name in names), strict=True)
+    return LabelReading([_applying(names, row) for row in rows], True, ", ".join(map(str, names)))
+
+
+def _are_multi_hot(cells: list[Any]) -> bool:
+    """Whether the lists all hold only 0 and 1, and the same number of those."""
     lists = [_flags(cell) for cell in cells if is_list(cell)]
     lengths = set(map(len, lists))
-    if len(lengths) == 1 and min(lengths) >= 2 and not any(None in row for row in lists):  # multi-hot
-        applying = iter(_applying([str(index) for index in range(min(lengths))], lists))
-        return LabelReading([next(applying) if is_list(cell) else None for cell in cells], True, column)
-    rows = [parse_labels(cell, separator) or (() if is_list(cell) else None) for cell in cells]
-    return LabelReading(rows, bool(lists) or separator is not None, column)
+    return len(lengths) == 1 and min(lengths) >= 2 and not any(None in row for row in lists)
 
 
-def _applying(names: list[str], rows: Iterable[Sequence[bool | None]]) -> list[Labels | None]:
-    return [tuple(str(name) for name in compress(names, row)) for row in rows]
+def _applying(names: Iterable[object], flags: Iterable[bool | None]) -> Labels:
+    return tuple(str(name) for name in compress(names, flags))
 
 
 def label_key(name: str) -> str:

@@ -6,15 +6,15 @@ import datasets
 import evaluate
 import numpy as np
 import pandas as pd
-from sklearn.metrics import f1_score
+from sklearn.metrics import accuracy_score, brier_score_loss, f1_score, log_loss
 
-from ..analysis.options import METRICS
+from .metric_names import GREATER_IS_BETTER
 
 BINS = 15
 
 
 def _decisions(scores: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The confidence of each decision, and whether it is right. Multi-label data has a decision for each label."""
+    """The confidence of each decision, and whether it is right. Rows of 0 and 1 have a decision for each label."""
     if truth.ndim == 1:
         return scores.max(1), scores.argmax(1) == truth
     return np.maximum(scores, 1 - scores).ravel(), ((scores > 0.5) == truth).ravel()
@@ -40,24 +40,29 @@ class ClassificationMetrics(evaluate.Metric):
         return evaluate.MetricInfo(description=self.__doc__, citation="", features=features)
 
     def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
-        scores, truth = np.array(predictions), np.array(references)
-        if truth.ndim == 1:
-            predicted, likelihood = scores.argmax(1), scores[np.arange(len(truth)), truth]
-            brier = ((scores - np.eye(scores.shape[1])[truth]) ** 2).sum(1)
+        scores = np.array(predictions)
+        truth = np.array(references, int)
+        if self.config_name == "multi_label":  # Each label of each row is a decision between two classes.
+            predicted = (scores > 0.5).astype(int)
+            loss = log_loss(truth.ravel(), scores.ravel(), labels=[0, 1])
+            brier = brier_score_loss(truth.ravel(), scores.ravel(), pos_label=1)
         else:
-            predicted, likelihood, brier = scores > 0.5, np.where(truth, scores, 1 - scores), (scores - truth) ** 2
+            classes = np.arange(scores.shape[1])
+            predicted = scores.argmax(1)
+            loss = log_loss(truth, scores, labels=classes)
+            brier = brier_score_loss(truth, scores, labels=classes, scale_by_half=False)
         bins = reliability(scores, truth)
         return {
-            "accuracy": float((predicted == truth).reshape(len(truth), -1).all(1).mean()),
+            "accuracy": float(accuracy_score(truth, predicted)),
             "macro_f1": float(f1_score(truth, predicted, average="macro", zero_division=0)),
-            "log_loss": float(-np.log(likelihood.clip(min=np.finfo(float).eps)).mean()),
+            "log_loss": float(loss),
             "calibration_error": float(np.average((bins.confidence - bins.accuracy).abs(), weights=bins.decisions)),
-            "brier": float(brier.mean()),
+            "brier": float(brier),
         }
 
 
-def classification_metrics(scores: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+def classification_metrics(scores: np.ndarray, truth: np.ndarray, multi_label: bool) -> dict[str, float]:
     if not np.isfinite(scores).all():
-        return dict.fromkeys(METRICS, float("nan"))
-    metric = ClassificationMetrics("multi_label" if truth.ndim == 2 else "single_label", keep_in_memory=True, seed=0)
+        return dict.fromkeys(GREATER_IS_BETTER, float("nan"))
+    metric = ClassificationMetrics("multi_label" if multi_label else "single_label", keep_in_memory=True, seed=0)
     return metric.compute(predictions=scores.tolist(), references=truth.tolist())

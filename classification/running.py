@@ -2,75 +2,112 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .examples import Example, batches_by_length, collate
+from ..common.inference import batches_by_length
+from ..common.loading import Config, Model
+from .examples import Example, collate
 
-DIAGNOSTICS = ("budget", "attention_entropy", "score_dispersion", "token_scale", "context_scale")
 
-
-def is_multi_label(config: Any) -> bool:
+def is_multi_label(config: Config) -> bool:
+    """Everything after training asks this. For a table, `labels.read_labels` decides it."""
     return config.problem_type == "multi_label_classification"
 
 
-def position_limit(config: Any) -> int:
+def has_budgets(model: Model) -> bool:
+    """Whether it has a gate, and so can return budgets and diagnostics."""
+    return hasattr(model, "calibrate")
+
+
+def position_limit(config: Config) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
 
 
-def probabilities(logits: Any, multi_label: bool) -> np.ndarray:
-    scores = torch.as_tensor(logits).double()
-    return (scores.sigmoid() if multi_label else scores.softmax(-1)).numpy()
+def probabilities(logits: Tensor | np.ndarray, config: Config) -> np.ndarray:
+    scores = torch.as_tensor(logits).double().cpu()
+    return (scores.sigmoid() if is_multi_label(config) else scores.softmax(-1)).numpy()
 
 
-def forward_batches(model: Any, examples: Sequence[Example], detailed: bool) -> Iterator[tuple[list[int], Tensor, Any]]:
-    """For each batch: its indices among the examples, its mask, and the model's output."""
-    tokens = 2048 if model.device.type == "cpu" else 32768
-    details = {"output_budgets": True, "output_diagnostics": True} if detailed else {}
-    # A causal classifier reads the last token that is not its padding token. Without one it can take no padding.
-    padding = model.config.get_text_config().pad_token_id
-    if model.config.model_type == "tca":  # which goes by the mask alone
-        padding = 0
-    lengths = [len(example["input_ids"]) for example in examples]
-    for indices in batches_by_length(lengths, tokens, most=1 if padding is None else None):
-        limit = 0 if padding is None else position_limit(model.config)
-        batch = collate([examples[index] for index in indices], limit)
-        batch["input_ids"].masked_fill_(batch["attention_mask"] == 0, padding or 0)
-        inputs = {name: tensor.to(model.device) for name, tensor in batch.items() if name != "labels"}
-        with torch.inference_mode():
-            yield indices, inputs["attention_mask"], model(**inputs, **details)
+class LayerMeans(NamedTuple):
+    """Means over all real tokens, with a value for each layer."""
+
+    budget: list[float]
+    attention_entropy: list[float]
+    score_dispersion: list[float]
+    token_scale: list[float]
+    context_scale: list[float]
+
+    @classmethod
+    def from_totals(cls, totals: Tensor) -> "LayerMeans":
+        """Given the `layer_totals` of all rows."""
+        sums = totals.cpu().double().sum(0)
+        tokens = sums[:, -1:].clamp(min=1)
+        return cls(*(sums[:, :-1] / tokens).T.tolist())
+
+    def as_metrics(self) -> dict[str, float]:
+        """Named as in `budget_layer_0`."""
+        return {
+            f"{name}_layer_{layer}": value
+            for name, values in self._asdict().items()
+            for layer, value in enumerate(values)
+        }
 
 
-def classify(model: Any, examples: Sequence[Example], diagnose: bool = False) -> tuple[np.ndarray, dict[str, float]]:
-    """The probabilities of each label, in the examples' order, and on request the diagnostics of each layer."""
-    logits, totals = torch.empty(len(examples), model.config.num_labels), []
-    for indices, mask, output in forward_batches(model, examples, diagnose):
-        logits[indices] = output.logits.float().cpu()
-        if diagnose:
-            totals.append(diagnostic_totals(output, mask))
-    return probabilities(logits, is_multi_label(model.config)), diagnostic_means(torch.cat(totals)) if totals else {}
-
-
-def diagnostic_totals(output: Any, mask: Tensor) -> Tensor:
-    """Each row's sums over its real tokens, as [batch, layers, diagnostics + 1]. The last is the number of tokens."""
-    layers = [
-        torch.cat([budget[..., None], signals[..., :1], others, torch.ones_like(others[..., :1])], -1)
-        for budget, signals, others in zip(output["budgets"], output["signals"], output["diagnostics"], strict=True)
-    ]
+def layer_totals(output: Any, mask: Tensor) -> Tensor:
+    """[rows, layers, 6]: each row's sums of the five figures of `LayerMeans`, and then its number of tokens."""
+    layers = []
+    for budget, signals, diagnostics in zip(output["budgets"], output["signals"], output["diagnostics"], strict=True):
+        entropy = signals[..., 0]
+        layers.append(torch.stack([budget, entropy, *diagnostics.unbind(-1), torch.ones_like(budget)], -1))
     return (torch.stack(layers, 1).detach() * mask[:, None, :, None]).sum(2)
 
 
-def diagnostic_means(totals: Tensor) -> dict[str, float]:
-    """The means over tokens, named as in `budget_layer_0`."""
-    sums = totals.cpu().double().sum(0)
-    means = (sums[:, :-1] / sums[:, -1:].clamp(min=1)).tolist()
-    return {f"{name}_layer_{n}": row[i] for i, name in enumerate(DIAGNOSTICS) for n, row in enumerate(means)}
+class BatchOutput(NamedTuple):
+    indices: list[int]  # among the examples
+    mask: Tensor
+    output: Any  # the model's
 
 
-def mean_budgets(metrics: dict[str, float], prefix: str = "") -> list[float]:
-    """The mean budget of each layer, out of metrics that hold the diagnostics."""
-    name = f"{prefix}budget_layer_"
-    return [metrics[f"{name}{layer}"] for layer in range(sum(key.startswith(name) for key in metrics))]
+def forward_batches(model: Model, examples: Sequence[Example], detailed: bool = False) -> Iterator[BatchOutput]:
+    """`detailed` asks a model that has budgets for those, and for its diagnostics."""
+    details = {"output_budgets": True, "output_diagnostics": True} if detailed else {}
+    # Ours goes by the mask alone. A causal classifier reads the last token that is not its padding token, so without
+    # such a token it can take no padding.
+    padding = 0 if has_budgets(model) else model.config.get_text_config().pad_token_id
+    can_pad = padding is not None
+    tokens = 2048 if model.device.type == "cpu" else 32768
+    lengths = [len(example["input_ids"]) for example in examples]
+    for indices in batches_by_length(lengths, tokens, most_rows=None if can_pad else 1):
+        batch = collate([examples[index] for index in indices], position_limit(model.config) if can_pad else 0)
+        batch["input_ids"].masked_fill_(batch["attention_mask"] == 0, padding or 0)
+        inputs = {name: tensor.to(model.device) for name, tensor in batch.items() if name != "labels"}
+        with torch.inference_mode():
+            output = model(**inputs, **details)
+        yield BatchOutput(indices, inputs["attention_mask"], output)
+
+
+def classify(model: Model, examples: Sequence[Example]) -> np.ndarray:
+    """[examples, labels]: the probability of each label."""
+    logits = torch.empty(len(examples), model.config.num_labels)
+    for batch in forward_batches(model, examples):
+        logits[batch.indices] = batch.output.logits.float().cpu()
+    return probabilities(logits, model.config)
+
+
+class Diagnosis(NamedTuple):
+    probabilities: np.ndarray
+    layers: LayerMeans
+
+
+def diagnose(model: Model, examples: Sequence[Example]) -> Diagnosis:
+    """`classify`, with what the layers did, for a model that has budgets."""
+    logits = torch.empty(len(examples), model.config.num_labels)
+    totals = []
+    for batch in forward_batches(model, examples, detailed=True):
+        logits[batch.indices] = batch.output.logits.float().cpu()
+        totals.append(layer_totals(batch.output, batch.mask))
+    return Diagnosis(probabilities(logits, model.config), LayerMeans.from_totals(torch.cat(totals)))

@@ -10,9 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..analysis.options import InspectOptions, PredictOptions, ReadingTimeOptions, SurprisalOptions
+from ..common.allocator import reusing_memory
 from ..common.options import Options, suggestion
-from ..errors import InputError
-from ..train.options import ClassifierOptions, LMOptions, StudyOptions
+from ..errors import InputError, naming_flags
+from ..train.classifier.options import ClassifierOptions
+from ..train.lm.options import LMOptions
+from ..train.study.options import StudyOptions
 from . import commands
 from .arguments import ShowVersion, StoreOnce, add_options, given_options
 
@@ -91,6 +94,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+@naming_flags()
 def run(argv: Sequence[str]) -> None:
     args, unknown = build_parser().parse_known_args(argv or ["--help"])
     if unknown:
@@ -99,17 +103,18 @@ def run(argv: Sequence[str]) -> None:
         if "arguments" in args and flag.startswith("--"):
             hint += " Fields of TrainingArguments go after --set, as NAME=VALUE."
         raise InputError(f"{args.parser.prog} does not take {flag}.{hint}")
-    args.run(args, given_options(args, args.options))
+    with reusing_memory():
+        args.run(args, given_options(args, args.options))
 
 
 def main() -> None:
-    first = os.environ.get("RANK", "0") == "0"
+    is_main_process = os.environ.get("RANK", "0") == "0"
     log = logging.getLogger("cogformers")
     log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO if first else logging.ERROR)
+    log.setLevel(logging.INFO if is_main_process else logging.ERROR)
     log.propagate = False
-    for name, value in (("TRANSFORMERS_VERBOSITY", "error"), ("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")):
-        os.environ.setdefault(name, value)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C: stop workers and remove scratch files
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     gc.set_threshold(50_000)  # importing the libraries makes a million objects, and none of them is garbage
@@ -120,7 +125,7 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains when it flushes
         sys.exit(141)
     except (InputError, OSError) as error:
-        sys.exit(f"Error: {error}" if first else 1)
+        sys.exit(f"Error: {error}" if is_main_process else 1)
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         sys.exit(130)

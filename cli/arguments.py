@@ -4,13 +4,14 @@ import argparse
 import inspect
 import json
 import re
-from contextlib import suppress
 from typing import Any
 
 import msgspec.inspect as kinds
 
-from ..common.options import FLAGS, Options
-from ..errors import InputError
+from ..common.options import Options
+from ..errors import InputError, flag
+
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
 class StoreOnce(argparse.Action):
@@ -37,10 +38,12 @@ def _name_and_value(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
-    parsed: Any = value
-    with suppress(ValueError):
-        parsed = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, re.sub(r"^\.", "0.", value)))
-    return name.replace("-", "_"), parsed
+    keyword = name.replace("-", "_")
+    as_json = _PYTHON_CONSTANTS.get(value, re.sub(r"^\.", "0.", value))
+    try:
+        return keyword, json.loads(as_json)
+    except ValueError:
+        return keyword, value
 
 
 def add_options(parser: argparse.ArgumentParser, options: type[Options]) -> None:
@@ -48,43 +51,45 @@ def add_options(parser: argparse.ArgumentParser, options: type[Options]) -> None
     info: Any = kinds.type_info(options)
     fields = {field.name: field for field in info.fields}
     for owner in options.__mro__:
-        own = [fields[name] for name in inspect.get_annotations(owner) if name in fields]
+        own = [fields.pop(name) for name in inspect.get_annotations(owner) if name in fields]
         group = parser if owner is options or not own else parser.add_argument_group((owner.__doc__ or "").rstrip("."))
         for field in own:
-            flag = f"--{FLAGS.get(field.name, field.name).replace('_', '-')}"
-            group.add_argument(flag, dest=field.name, default=None, **_form(field))
+            group.add_argument(flag(field.name), dest=field.name, default=None, **_form(field))
 
 
 def _form(field: Any) -> dict[str, Any]:
-    text, kind = field.type.extra_json_schema["description"], field.type.type
-    kind = kind.types[0] if isinstance(kind, kinds.UnionType) else kind
+    """The keywords of `add_argument` for a field."""
+    text = field.type.extra_json_schema["description"]
+    kind = field.type.type
+    if isinstance(kind, kinds.UnionType):  # with None
+        kind = kind.types[0]
     if isinstance(kind, kinds.BoolType):
-        action = "store_true" if field.default is False else argparse.BooleanOptionalAction
-        return {"action": action, "help": text + " On by default." * (field.default is True)}
+        if field.default is False:
+            return {"action": "store_true", "help": text}
+        return {"action": argparse.BooleanOptionalAction, "help": f"{text} On by default." if field.default else text}
     if isinstance(kind, kinds.DictType):
         return {"action": "append", "type": _name_and_value, "metavar": "NAME=VALUE", "help": text}
     if isinstance(kind, kinds.ListType):
         return {"action": "append", "metavar": "NAME", "help": text.removesuffix(" Repeatable.") + " Repeatable."}
-    text += f" The default is {field.default}." * (field.default is not None)
+    if field.default is not None:
+        text += f" The default is {field.default}."
     if isinstance(kind, kinds.LiteralType):
         return {"choices": kind.values, "help": text}
     return {"metavar": {kinds.IntType: "N", kinds.FloatType: "X"}.get(type(kind), "NAME"), "help": text}
 
 
 def _as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    names = [name for name, _ in pairs]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"{twice[0]} takes one value, and is given twice.")
-    return dict(pairs)
+    values = {}
+    for name, value in pairs:
+        if name in values:
+            raise InputError(f"{name} takes one value, and is given twice.")
+        values[name] = value
+    return values
 
 
-def given_options(args: argparse.Namespace, options: type[Options]) -> dict[str, Any]:
-    """The options that the user gave, checked, as keywords for the command's Python function."""
-    values = {name: value for name in options.__struct_fields__ if (value := getattr(args, name)) is not None}
-    pairs = {
-        name: _as_dict(value)
-        for name, value in values.items()
-        if isinstance(value, list) and isinstance(value[0], tuple)
-    }
-    checked = options.parse(values | pairs)
-    return {name: getattr(checked, name) for name in values}
+def given_options(args: argparse.Namespace, kind: type[Options]) -> Options:
+    values = {name: getattr(args, name) for name in kind.__struct_fields__}
+    for name, value in values.items():
+        if isinstance(value, list) and isinstance(value[0], tuple):
+            values[name] = _as_dict(value)
+    return kind.parse(values)

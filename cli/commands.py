@@ -4,15 +4,22 @@ import csv
 import logging
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from .. import analysis, train
+from ..analysis.options import METHOD_COLUMNS, InspectOptions, PredictOptions, ReadingTimeOptions, SurprisalOptions
 from ..common.files import check_output, is_on_hub, model_files, require_file, write_text
+from ..common.options import Options
 from ..errors import InputError
+from ..train.classifier.options import ClassifierOptions
+from ..train.lm.options import LMOptions
+from ..train.options import TrainOptions
+from ..train.study.options import StudyOptions
 
 log = logging.getLogger("cogformers")
-Keywords = dict[str, Any]
+EXPLAINED_ROWS = 20
 
 
 def _check_models(*names: str | None) -> None:
@@ -25,25 +32,29 @@ def _check_models(*names: str | None) -> None:
     transformers_logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
 
 
-def _check_training(data: list[str | None], options: Keywords) -> None:
+def _check_training(data: list[str | None], options: TrainOptions) -> None:
     for name in filter(None, data):
         is_on_hub(name, needs_owner=True)
-    _check_models(options.get("from_model"), options.get("tokenizer"))
+    _check_models(options.from_model, options.tokenizer)
 
 
 def _check_outputs(outputs: dict[str, Any], inputs: list[Path]) -> None:
     """Given each output's path, or None, by its option."""
-    options: dict[Path, str] = {}
+    option_of_file: dict[Path, str] = {}
     for option, path in outputs.items():
+        if path is None:
+            continue
         check_output(path, inputs)
-        if path and (earlier := options.setdefault(Path(path).resolve(), option)) != option:
-            raise InputError(f"{earlier} and {option} must be different files.")
+        file = Path(path).resolve()
+        if file in option_of_file:
+            raise InputError(f"{option_of_file[file]} and {option} must be different files.")
+        option_of_file[file] = option
 
 
-def _write(table: Any, output: str | None) -> None:
-    from ..tabular.writer import write_table
+def _write(table: Any, output: str | None, method: Iterable[str] = ()) -> None:
+    from .display import output_table
 
-    write_table(table, output)
+    output_table(table, output, method)
 
 
 def _end_run(output: str, auto_class: str) -> None:
@@ -55,7 +66,7 @@ def _end_run(output: str, auto_class: str) -> None:
     log.info("    model = %s.from_pretrained(%r, trust_remote_code=True)", auto_class, output)
 
 
-def demo(args: Namespace, options: Keywords) -> None:
+def demo(args: Namespace, options: Options) -> None:
     """Train both models for a minute, offline, and show what they learned."""
     _check_models()
     from .display import show_demo
@@ -63,23 +74,21 @@ def demo(args: Namespace, options: Keywords) -> None:
     show_demo(train.run_demo(args.output))
 
 
-def train_lm(args: Namespace, options: Keywords) -> None:
+def train_lm(args: Namespace, options: LMOptions) -> None:
     """Train WMGPT2, a GPT-2 that remembers with noise, on text."""
     _check_training([*args.data, *args.validation], options)
-    train.train_lm(args.data, args.output, args.validation, **options)
+    train.train_lm(args.data, args.output, args.validation, options=options)
     _end_run(args.output, "AutoModelForCausalLM")
 
 
-def train_classifier(args: Namespace, options: Keywords) -> None:
+def train_classifier(args: Namespace, options: ClassifierOptions) -> None:
     """Train the TCA-RMS-CLT classifier on a table of texts and labels."""
     _check_training([args.data, args.validation, args.test], options)
-    results = train.train_classifier(args.data, args.output, args.validation, args.test, **options)
-    shown = [f"{split}_{name}" for split in ("eval", "test") for name in ("accuracy", "macro_f1")]
-    log.info("%s", ", ".join(f"{name} {results[name]:.4g}" for name in shown if name in results))
+    train.train_classifier(args.data, args.output, args.validation, args.test, options=options)
     _end_run(args.output, "AutoModelForSequenceClassification")
 
 
-def predict(args: Namespace, options: Keywords) -> None:
+def predict(args: Namespace, options: PredictOptions) -> None:
     """Label each row of a file with a classifier."""
     if args.explain_rows is not None and not (args.explain or args.html):
         raise InputError("--explain-rows does not apply without --explain.")
@@ -87,52 +96,58 @@ def predict(args: Namespace, options: Keywords) -> None:
     outputs = {"--output": args.output, "--html": page if args.explain or args.html else None}
     _check_outputs(outputs, [require_file(args.path), *model_files(args.model)])
     _check_models(args.model)
-    from ..analysis.predictions import explanation_page, open_predictor
+    from ..analysis.predictions import Predictor
 
-    predictor = open_predictor(args.model, args.path, None, options)
+    options.check_formats([args.path])
+    predictor = Predictor(args.model, args.path, None, options)
     _write(predictor.chunks(), args.output)
     if args.explain or args.html:
+        from ..analysis.report.budgets import explanation_page
         from .display import show_explanation
 
-        explanation = predictor.explain(20 if args.explain_rows is None else max(args.explain_rows, 1))
+        explanation = predictor.explain(EXPLAINED_ROWS if args.explain_rows is None else max(args.explain_rows, 1))
         show_explanation(explanation, stderr=True)
         write_text(page, explanation_page(explanation))
         log.info("The page is %s", page)
 
 
-def surprisal(args: Namespace, options: Keywords) -> None:
+def surprisal(args: Namespace, options: SurprisalOptions) -> None:
     """Give each word's surprisal under a causal language model."""
     check_output(args.output, [require_file(args.path), *model_files(args.model, args.tokenizer)])
     _check_models(args.model, args.tokenizer)
-    _write(analysis.surprisal_chunks(args.model, args.path, args.tokenizer, **options), args.output)
+    method = [f"surprisal_{name}" for name in ("model", "unit", *METHOD_COLUMNS)]
+    _write(analysis.surprisal_chunks(args.model, args.path, args.tokenizer, options=options), args.output, method)
 
 
-def reading_times(args: Namespace, options: Keywords) -> None:
+def reading_times(args: Namespace, options: ReadingTimeOptions) -> None:
     """Compare how well models' surprisals predict reading times."""
-    inputs = [require_file(path) for path in (args.data, options.get("stimuli")) if path]
+    inputs = [require_file(path) for path in (args.data, options.stimuli) if path]
     outputs = {"--output": args.output, "--comparisons": args.comparisons, "--predictors": args.predictors}
     _check_outputs(outputs, [*inputs, *model_files(*args.models)])
     if args.models:
         _check_models(*args.models)
-    fit = analysis.reading_times(args.models, args.data, **options)
+    fit = analysis.reading_times(args.models, args.data, options=options)
     for test in fit.comparisons.itertuples(index=False):
-        log.info("%s: %s less %s is %.5f (%.5f to %.5f), p = %.3g, and %.3g after Holm.", *test)
+        log.info(
+            f"{test.time_column}: ΔLL({test.model}) − ΔLL({test.against}) = {test.difference:.4f}, "
+            f"95% CI {test.low:.4f} to {test.high:.4f}, p = {test.p_value:.2g}, Holm-corrected p = {test.p_holm:.2g}"
+        )
     for table, path in ((fit.comparisons, args.comparisons), (fit.predictors, args.predictors)):
         if path:
             _write(table, path)
-    _write(fit.results, args.output)
+    _write(fit.results, args.output, METHOD_COLUMNS)
 
 
-def inspect(args: Namespace, options: Keywords) -> None:
+def inspect(args: Namespace, options: InspectOptions) -> None:
     """Write an HTML report on what models have learned."""
-    for name in ("text", "prompts", "data"):
-        if name in options:
-            require_file(options[name])
+    for path in (options.text, options.prompts, options.data):
+        if path:
+            require_file(path)
     _check_models(*args.models)
-    log.info("The report is %s", analysis.inspect_models(args.models, args.output, **options))
+    log.info("The report is %s", analysis.inspect_models(args.models, args.output, options=options))
 
 
-def study(args: Namespace, options: Keywords) -> None:
+def study(args: Namespace, options: StudyOptions) -> None:
     """Run a grid of data sets, conditions and seeds, and write its statistics."""
     from ..train.study.file import Run, read_study
 
@@ -143,18 +158,20 @@ def study(args: Namespace, options: Keywords) -> None:
     if args.output is None:
         raise InputError("Name the folder for the results with --output.")
     _check_models()
-    if (results := train.run_study(args.file, args.output, **options)) is None:
+    results = train.run_study(args.file, args.output, options=options)
+    if results is None:
         return
     if any("Too few" in note for note in results.contrasts.note):
         log.warning("Some contrasts have too few seeds to reach significance. contrasts.tsv marks them.")
     log.info("The report is %s", results.report)
-    if failed := int((results.runs.status != "done").sum()):
+    failed = (results.runs.status != "done").sum()
+    if failed:
         raise InputError(
             f"{failed} of {len(results.runs)} runs failed. runs.tsv says why, and the same command retries."
         )
 
 
-def push(args: Namespace, options: Keywords) -> None:
+def push(args: Namespace, options: Options) -> None:
     """Push a saved model to the Hub, with its code and a card."""
     if not Path(args.folder).is_dir():
         raise InputError(f"There is no folder {args.folder}.")

@@ -1,43 +1,103 @@
-"""What the commands show on a terminal, beyond their tables."""
+"""What the commands show on a terminal."""
 
-from typing import Any
+import sys
+from collections.abc import Iterable
+from itertools import chain
+from typing import TYPE_CHECKING
 
 import pandas as pd
+from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..analysis.predictions import SIGNALS, explained_rows
-from ..train.lm.learned import summary
+from ..tabular.markup import shown
+from ..tabular.writer import write_table
+
+if TYPE_CHECKING:
+    from ..train.demo import Demo
+
+MOST_SHOWN_ROWS = 200
+BAR_WIDTH = 20
 
 
-def _printable(text: str) -> Text:
+def output_table(chunks: pd.DataFrame | Iterable[pd.DataFrame], output: str | None, method: Iterable[str] = ()) -> None:
+    """Write a table to a file or a pipe. On a terminal, lay a small one out for reading.
+
+    `method` are columns that say how it was made. A terminal has had those as a message, and is spared them.
+    """
+    frames = iter([chunks] if isinstance(chunks, pd.DataFrame) else chunks)
+    if output is not None or not sys.stdout.isatty():
+        write_table(frames, output)
+        return
+    seen = []
+    for frame in frames:
+        seen.append(frame)
+        if sum(map(len, seen)) > MOST_SHOWN_ROWS:
+            write_table(chain(seen, frames))
+            return
+    _print_readable(pd.concat(seen).drop(columns=list(method), errors="ignore"))
+
+
+def _print_readable(frame: pd.DataFrame) -> None:
+    console = Console()
+    names = [str(name) for name in frame.columns]
+    columns = [_readable_cells(frame[name]) for name in frame.columns]
+    are_numbers = [pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes]
+    width = sum(max(map(len, [name, *cells])) + 3 for name, cells in zip(names, columns, strict=True))
+    if width > console.width and len(frame) < len(names):  # Turned over, a few wide rows fit.
+        table = Table(box=None, show_header=False)
+        for name, cells in zip(names, columns, strict=True):
+            table.add_row(Text(name, "bold"), *map(printable, cells))
+    else:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+        for name, is_number in zip(names, are_numbers, strict=True):
+            table.add_column(printable(name), justify="right" if is_number else "left")
+        for row in zip(*columns, strict=True):
+            table.add_row(*map(printable, row))
+    for column in table.columns:
+        column.overflow = "fold"  # A number must never lose digits to an ellipsis.
+    console.print(table)
+
+
+def _readable_cells(column: pd.Series) -> list[str]:
+    """Values of ordinary size get two decimals, so that they line up. Others get four significant digits."""
+    sizes = column.abs().dropna() if pd.api.types.is_float_dtype(column) else None
+    if sizes is not None and sizes.max() > 1 and (sizes % 1).any():
+        return ["" if pd.isna(value) else f"{value:.2f}" for value in column]
+    return [shown(value) for value in column.astype(object)]
+
+
+def printable(text: str) -> Text:
     """A user's text, free of markup and of control characters."""
     return Text("".join(character if character.isprintable() else repr(character)[1:-1] for character in text))
 
 
-def _bars(title: str, rows: pd.DataFrame, label: str, columns: list[str], full: float) -> Table:
+def bars(title: str, rows: pd.DataFrame, label: str, columns: list[str], full: float) -> Table:
     """A table of values, with a bar for the first."""
-    table = Table(label, *columns, "", title=_printable(title), title_justify="left", box=None)
+    table = Table(label, *columns, "", title=printable(title), title_justify="left", box=None)
     for name, *values in rows[[label, *columns]].itertuples(index=False):
-        bar = Text("█" * round(20 * min(values[0] / full, 1)), "dark_orange")
-        table.add_row(_printable(name), *(f"{value:5.2f}" for value in values), bar)
+        bar = Text("█" * round(BAR_WIDTH * min(values[0] / full, 1)), "dark_orange")
+        table.add_row(printable(name), *(f"{value:5.2f}" for value in values), bar)
     return table
 
 
 def show_explanation(explanation: pd.DataFrame, stderr: bool = False) -> None:
+    from ..analysis.predictions import SIGNALS
+    from ..analysis.report.budgets import explained_rows
+
     for caption, tokens in explained_rows(explanation):
-        Console(stderr=stderr).print(_bars(caption, tokens, "token", list(SIGNALS), 1), "")
+        Console(stderr=stderr).print(bars(caption, tokens, "token", list(SIGNALS), 1), "")
 
 
-def show_demo(demo: Any) -> None:
+def show_demo(demo: "Demo") -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     console.rule("WMGPT2, trained on Python's manual")
-    console.print(*summary(demo.lm_metrics), sep="\n")
+    console.print(*demo.lm_summary, sep="\n")
     for layer, rates in enumerate(demo.decay):
         console.print(f"Learned forgetting rates θ of layer {layer}: {' '.join(f'{rate:.2f}' for rate in rates)}")
-    console.print("It writes:", _printable(demo.continuation), "\n")
-    console.print(_bars("Surprisal in bits", demo.surprisals, "word", ["surprisal", "surprisal_se"], 50), "")
+    console.print("It writes:", printable(demo.continuation), "\n")
+    console.print(bars("Surprisal in bits", demo.surprisals, "word", ["surprisal", "surprisal_se"], 50), "")
     console.rule("TCA-RMS-CLT, trained to tell a docstring's package")
     console.print(f"Test accuracy: {demo.classifier_metrics['test_accuracy']:.0%}, among four packages.\n")
     show_explanation(demo.explanation)

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from ..errors import InputError
+from ..errors import InputError, option
 
 MAX_LINE = 10_000_000  # characters
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".py", ".model", ".jinja")
@@ -39,8 +39,9 @@ def is_on_hub(name: str | Path, needs_owner: bool = False) -> bool:
     if Path(name).exists():
         return False
     owner, slash, _ = str(name).partition("/")
-    path_like = _FILE_NAME.search(str(name)) or (slash and Path(owner).exists()) or (needs_owner and not slash)
-    if path_like or not _HUB_NAME.fullmatch(str(name)):
+    is_in_a_folder = bool(slash) and Path(owner).exists()
+    lacks_owner = needs_owner and not slash
+    if _FILE_NAME.search(str(name)) or is_in_a_folder or lacks_owner or not _HUB_NAME.fullmatch(str(name)):
         raise InputError(f"There is no file or folder {name}.")
     return True
 
@@ -49,7 +50,8 @@ def is_on_hub(name: str | Path, needs_owner: bool = False) -> bool:
 def open_text(path: Path, encoding: str | None = None, newline: str | None = None) -> Iterator[IO[str]]:
     """A text file, gzipped or not. By default it is UTF-8, or what its byte-order mark says."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    encoding = "utf-8-sig" if encoding and encoding.lower() in ("utf-8", "utf8") else encoding
+    if encoding and encoding.lower() in ("utf-8", "utf8"):
+        encoding = "utf-8-sig"
     try:
         if encoding is None:
             with opener(path, "rb") as file:
@@ -58,8 +60,8 @@ def open_text(path: Path, encoding: str | None = None, newline: str | None = Non
             yield file
     except UnicodeError as error:
         raise InputError(
-            f"{path} is not {str(encoding).removesuffix('-sig').upper()} text. Name its encoding with --encoding, "
-            "such as cp1252 or utf-16."
+            f"{path} is not {str(encoding).removesuffix('-sig').upper()} text. Name its encoding, "
+            f"as in {option('encoding', 'cp1252')}."
         ) from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is not a whole gzip file: {error}") from error
@@ -81,7 +83,8 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
 
 def require_text(text: str, path: Path) -> str:
     if "\0" in text:
-        raise InputError(f"{path} holds NUL characters, so it is binary or UTF-16. For the latter, pass --encoding.")
+        remedy = option("encoding", "utf-16-le")
+        raise InputError(f"{path} holds NUL characters, so it is binary or UTF-16. For the latter, pass {remedy}.")
     return text
 
 

@@ -1,10 +1,7 @@
-"""The device: what it is fast at, its memory and its random numbers."""
+"""The device: which one, what it is fast at, and its random numbers."""
 
-import ctypes
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import torch
 
@@ -20,9 +17,9 @@ def named_device(name: str | None) -> torch.device:
     if name is None:
         return default_device()
     kind = default_device().type
-    present = (
-        ["cpu"] if kind == "cpu" else ["cpu", kind, *(f"{kind}:{i}" for i in range(torch.accelerator.device_count()))]
-    )
+    present = ["cpu"]
+    if kind != "cpu":
+        present += [kind, *(f"{kind}:{index}" for index in range(torch.accelerator.device_count()))]
     if name not in present:
         raise InputError(f"There is no device {name!r} here, only {', '.join(present)}.")
     return torch.device(name)
@@ -35,19 +32,6 @@ def fast_at_bf16(device: torch.device | None = None) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()
     return device.type == "cpu" and bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
-
-
-@cache
-def keep_freed_memory() -> None:
-    """Have glibc reuse this process's freed memory instead of returning it to the system.
-
-    Otherwise each large tensor is mapped anew and zeroed page by page, which takes a quarter of a CPU training step.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 def seed_device(seed: int, device: torch.device) -> None:

@@ -1,14 +1,21 @@
 """Messages and progress. Both go to standard error, so that standard output holds only tables."""
 
 import logging
-from collections.abc import Iterable
-from typing import Any
+import sys
+from collections.abc import Callable
 
 from tqdm.auto import tqdm
 
 log = logging.getLogger("cogformers")
 
 
-def progress(items: Iterable[Any] | None = None, **options: Any) -> Any:
-    """A progress bar, shown on a terminal once the work has taken a second."""
-    return tqdm(items, disable=None if log.isEnabledFor(logging.INFO) else True, delay=1, leave=False, **options)
+def progress(total: float | Callable[[], float], unit: str, done: int = 0) -> tqdm:
+    """A bar with the time left, shown on a terminal once the work has taken a second.
+
+    A total that takes work to find may be a function, which is called only if there is a bar to show.
+    """
+    is_shown = log.isEnabledFor(logging.INFO) and sys.stderr.isatty()
+    if callable(total):
+        total = total() if is_shown else 0
+    layout = "{l_bar}{bar}| {n:,.0f} of {total:,.0f} {unit}s, {remaining} left"
+    return tqdm(total=total, initial=done, unit=unit, bar_format=layout, disable=not is_shown, delay=1, leave=False)

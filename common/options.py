@@ -1,16 +1,18 @@
 """Declaring the options of a command once, for Python, the command line and study files alike."""
 
 import codecs
+import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta
 
-from ..errors import IdleOption, InputError
+from ..errors import RENAMED_FLAGS, IdleOption, InputError, option
 from .files import suffix
 
 Count = Annotated[int, Meta(ge=1)]
@@ -19,22 +21,22 @@ Seed = Annotated[int, Meta(ge=0, lt=2**32)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 NotNegative = Annotated[float, Meta(ge=0, le=1e12)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
+Result = TypeVar("Result")
+
+_KEYWORD_OF_FLAG = {flag: keyword for keyword, flag in RENAMED_FLAGS.items()}
 
 
-FLAGS = {"from_model": "from", "arguments": "set"}  # where the command line has another name than Python
-
-
-def field_name(name: object) -> str:
-    """The field for an option as Python, the command line or a study file spells it."""
-    return {flag: field for field, flag in FLAGS.items()}.get(str(name), str(name).replace("-", "_"))
+def keyword_of(name: object) -> str:
+    """The keyword for an option as Python, the command line or a study file spells it."""
+    return _KEYWORD_OF_FLAG.get(str(name), str(name).replace("-", "_"))
 
 
 def doc(text: str) -> Meta:
     return Meta(description=text)
 
 
-def suggestion(name: str, known: Any) -> str:
-    close = get_close_matches(name, [str(option) for option in known], n=1)
+def suggestion(name: str, known: Iterable[object]) -> str:
+    close = get_close_matches(name, [str(other) for other in known], n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
@@ -45,7 +47,7 @@ class Options(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=T
     def parse(cls, values: dict[str, Any]) -> Self:
         """Check values as a user gave them. None means the default, and a lone value is a list of one."""
         fields = {field.name: field for field in msgspec.structs.fields(cls)}
-        given = {field_name(name): _plain(value) for name, value in values.items() if value is not None}
+        given = {keyword_of(name): _plain(value) for name, value in values.items() if value is not None}
         for name, value in given.items():
             if name not in fields:
                 raise InputError(f"There is no option {name!r}.{suggestion(name, fields)}")
@@ -61,23 +63,71 @@ class Options(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=T
     def to_dict(self) -> dict[str, Any]:
         return msgspec.structs.asdict(self)
 
+    def replace(self, **changes: Any) -> Self:
+        return msgspec.structs.replace(self, **changes)
+
     def chosen(self) -> dict[str, Any]:
         """The fields that are not at their defaults."""
         defaults = type(self)().to_dict()
         return {name: value for name, value in self.to_dict().items() if value != defaults[name]}
 
-    def refuse(self, names: Iterable[str], reason: str) -> None:
+    def refuse(self, keywords: Iterable[str], reason: str) -> None:
         """Refuse any of these options that was given, since it would be ignored."""
-        for name in (name for name in names if name in self.chosen()):
-            negated = "no-" if getattr(self, name) is False else ""
-            error = IdleOption(f"--{negated}{FLAGS.get(name, name).replace('_', '-')} does not apply {reason}.")
-            error.option = name
-            raise error
+        chosen = self.chosen()
+        for keyword in keywords:
+            if keyword in chosen:
+                shown = option(keyword, False) if chosen[keyword] is False else option(keyword)
+                error = IdleOption(f"{shown} does not apply {reason}.")
+                error.keyword = keyword
+                raise error
 
 
 def _plain(value: Any) -> Any:
     """Paths as strings, and NumPy's numbers as Python's."""
-    return str(value) if isinstance(value, Path) else value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Path):
+        return str(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+class _Keyword(NamedTuple):
+    parameter: inspect.Parameter
+    description: str
+
+
+def _keywords(kind: type[Options]) -> list[_Keyword]:
+    """A class's fields, its own before those that it inherits."""
+    defaults = kind().to_dict()
+    found = []
+    for owner in kind.__mro__:
+        for name, annotation in inspect.get_annotations(owner).items():
+            if name in defaults:
+                parameter = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults.pop(name))
+                found.append(_Keyword(parameter, get_args(annotation)[-1].description))
+    return found
+
+
+def takes_keywords(kind: type[Options]) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+    """Give a function the fields of `kind` as keywords, which `help()` shows. It gets them parsed, as `options`."""
+
+    def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
+        signature = inspect.signature(function)
+        own = {name: parameter for name, parameter in signature.parameters.items() if name != "options"}
+
+        @wraps(function)
+        def with_keywords(*arguments: Any, **keywords: Any) -> Result:
+            if isinstance(keywords.get("options"), kind):  # from a caller that has parsed them already
+                return function(*arguments, **keywords)
+            named = {name: keywords.pop(name) for name in own if name in keywords}
+            return function(*arguments, **named, options=kind.parse(keywords))
+
+        keywords = _keywords(kind)
+        shown = signature.replace(parameters=[*own.values(), *(keyword.parameter for keyword in keywords)])
+        lines = [f"    {keyword.parameter.name}: {keyword.description}" for keyword in keywords]
+        with_keywords.__signature__ = shown  # type: ignore[attr-defined]
+        with_keywords.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Keywords:", *lines])
+        return with_keywords
+
+    return decorate
 
 
 class InputOptions(Options, kw_only=True, frozen=True):

@@ -7,13 +7,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError
+from ..errors import InputError, option
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", ".", "null", "none", "inf", "-inf")  # R gives Inf for the log of 0
 # Soft hyphens, zero-width spaces, direction marks and byte-order marks. Joiners stay: some scripts need them.
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
 _FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
 _NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?")
+_THOUSANDS_SPACE = "(?<=[0-9])[ '’\u00a0\u202f](?=[0-9]{3})"
+_NUMBER_WITH_DECIMAL_MARK = {
+    mark: rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"
+    for mark, thousands in ((".", ","), (",", "."))
+}
 Row = Sequence[Any]
 
 
@@ -27,6 +32,7 @@ def as_text(cell: Any) -> str:
 
 
 def cells_as_text(column: pd.Series, required: bool = False) -> pd.Series:
+    """`as_text` of each cell, stripped. With `required`, an empty one is an error."""
     codes, cells = pd.factorize(column, use_na_sentinel=False)
     texts = pd.Series(np.array([as_text(cell).strip() for cell in cells], object)[codes], column.index, dtype=object)
     if required and (texts == "").any():
@@ -50,8 +56,14 @@ def restored(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and defused(cell[1:]) == cell else cell
 
 
+def characters(row: Row) -> int:
+    return sum(len(cell) for cell in row if isinstance(cell, str))
+
+
 def is_blank(row: Row) -> bool:
-    return not (row and as_text(row[0]).strip()) and not any(as_text(cell).strip() for cell in row)
+    if row and as_text(row[0]).strip():  # as nearly always, and quick to see
+        return False
+    return not any(as_text(cell).strip() for cell in row)
 
 
 def width(row: Row) -> int:
@@ -63,29 +75,34 @@ def numbers(column: pd.Series, decimal: str | None = None) -> pd.Series:
     """A column as floats, with NaN for `NA`, `.` and the like. Decimal commas are read where they are unambiguous."""
     codes, cells = pd.factorize(column.map(as_text))
     text = pd.Series(cells, dtype=str).str.strip()
-    present = ~text.str.lower().isin(MISSING)
-    text = text[present].str.replace("(?<=[0-9])[ '’\u00a0\u202f](?=[0-9]{3})", "", regex=True).str.replace("−", "-")
+    is_present = ~text.str.lower().isin(MISSING)
+    text = text[is_present].str.replace(_THOUSANDS_SPACE, "", regex=True).str.replace("−", "-")
 
-    def pattern(mark: str, group: str) -> str:
-        return rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"
-
-    fits = {".": text.str.fullmatch(pattern(".", ",")), ",": text.str.fullmatch(pattern(",", "."))}
-    if decimal is None:
-        commas = text[text.str.contains(",")]
-        if len(commas) and fits["."].all() and fits[","].all():
-            raise InputError(
-                f"In column {column.name!r}, the comma of {commas.iloc[0]!r} may mark decimals or thousands. "
-                "Pass --decimal , or --decimal ."
-            )
-        dotted, whole = text[text.str.contains(".", regex=False)], text[text.str.fullmatch(r"\d+")].astype(float)
-        could_be_thousands = len(dotted) and not len(commas) and fits[","].all() and dotted.str.count(r"\.").max() == 1
-        if could_be_thousands and dotted.astype(float).max() < whole[whole > 0].median() / 10:
-            raise InputError(
-                f"In column {column.name!r}, the dot of {dotted.iloc[0]!r} may mark thousands, since other values are "
-                f"near {whole.median():g}. Pass --decimal , or --decimal ."
-            )
-        decimal = "," if len(commas) and fits[","].sum() > fits["."].sum() else "."
+    fits = {mark: text.str.fullmatch(pattern) for mark, pattern in _NUMBER_WITH_DECIMAL_MARK.items()}
+    decimal = decimal or _decimal_mark(column.name, text, fits)
     if not fits[decimal].all():
         raise InputError(f"Column {column.name!r} holds {text[~fits[decimal]].iloc[0]!r}, which is not a number.")
-    plain = text.str.replace("." if decimal == "," else ",", "").str.replace(",", ".")
-    return pd.Series(plain.astype(float).reindex(present.index).to_numpy()[codes], column.index, name=column.name)
+    thousands = "." if decimal == "," else ","
+    values = text.str.replace(thousands, "").str.replace(",", ".").astype(float)
+    return pd.Series(values.reindex(is_present.index).to_numpy()[codes], column.index, name=column.name)
+
+
+def _decimal_mark(name: object, text: pd.Series, fits: dict[str, pd.Series]) -> str:
+    """The mark that a column's cells bear out. `fits` says which of them are numbers under each mark."""
+    remedy = f"Pass {option('decimal', ',')} or {option('decimal', '.')}"
+    with_comma = text[text.str.contains(",")]
+    if len(with_comma):
+        if fits["."].all() and fits[","].all():
+            example = with_comma.iloc[0]
+            raise InputError(f"In column {name!r}, the comma of {example!r} may mark decimals or thousands. {remedy}")
+        return "," if fits[","].sum() > fits["."].sum() else "."
+
+    with_dot = text[text.str.contains(".", regex=False)]
+    if len(with_dot) and fits[","].all() and with_dot.str.count(r"\.").max() == 1:
+        whole = text[text.str.fullmatch(r"\d+")].astype(float)
+        if with_dot.astype(float).max() < whole[whole > 0].median() / 10:
+            raise InputError(
+                f"In column {name!r}, the dot of {with_dot.iloc[0]!r} may mark thousands, since other values are "
+                f"near {whole.median():g}. {remedy}"
+            )
+    return "."

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import IO, Any
 
 import pandas as pd
 
@@ -14,7 +14,8 @@ from ..common.files import atomic, suffix, text_output
 from ..errors import InputError
 from .cells import defused
 
-_SHEET_ROWS, _SHEET_CELL = 1_048_576, 32_767
+_SHEET_ROWS = 1_048_576
+_SHEET_CELL = 32_767  # characters
 _ROWS_AT_ONCE = 20_000
 _SHEET_DIGITS = 15  # A spreadsheet rounds a longer number.
 
@@ -33,26 +34,35 @@ def write_table(chunks: pd.DataFrame | Iterable[pd.DataFrame], output: str | Pat
     """Write a table, or its chunks as they come. A file appears only once it is whole."""
     path = None if output is None else Path(output)
     frames = iter([chunks] if isinstance(chunks, pd.DataFrame) else chunks)
-    writers = {".parquet": _write_parquet, ".xlsx": _write_workbook}
     kind = ".tsv" if path is None else suffix(path)
-    if path is not None and kind in writers:
+    if path is not None and kind in (".parquet", ".xlsx"):
         with atomic(path) as scratch:
-            writers[kind](frames, scratch)
-        return
-    with text_output(path, "utf-8-sig" if kind == ".csv" else "utf-8") as file:  # spreadsheets need the mark
-        for index, frame in enumerate(frames):
-            if kind in (".jsonl", ".ndjson", ".json"):
-                records = (dict(zip(frame.columns, row, strict=True)) for row in _values(frame))
-                file.writelines(json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
-            else:
-                header = [list(frame.columns)] if index == 0 else []
-                rows = chain(header, _values(_with_logicals_as_text(frame)))
-                if kind == ".csv":
-                    csv.writer(file).writerows(map(defused, row) for row in rows)
-                else:
-                    # csv quotes a carriage return only if its own lines end with one.
-                    lines = SimpleNamespace(write=lambda line: file.write(f"{line[:-2]}\n"))
-                    csv.writer(lines, delimiter="\t").writerows(rows)
+            (_write_parquet if kind == ".parquet" else _write_workbook)(frames, scratch)
+    elif kind == ".csv":
+        with text_output(path, "utf-8-sig") as file:  # Spreadsheets need the byte-order mark.
+            csv.writer(file).writerows(map(defused, row) for row in _text_rows(frames))
+    elif kind in (".jsonl", ".ndjson", ".json"):
+        with text_output(path) as file:
+            _write_json_lines(frames, file)
+    else:
+        with text_output(path) as file:
+            # csv quotes a carriage return only if its own lines end with one, so that one is removed here.
+            lines = SimpleNamespace(write=lambda line: file.write(f"{line[:-2]}\n"))
+            csv.writer(lines, delimiter="\t").writerows(_text_rows(frames))
+
+
+def _text_rows(frames: Iterator[pd.DataFrame]) -> Iterator[list[Any]]:
+    for index, frame in enumerate(frames):
+        if index == 0:
+            yield list(frame.columns)
+        yield from _values(_with_logicals_as_text(frame))
+
+
+def _write_json_lines(frames: Iterator[pd.DataFrame], file: IO[str]) -> None:
+    for frame in frames:
+        for row in _values(frame):
+            record = dict(zip(frame.columns, row, strict=True))
+            file.write(json.dumps(record, ensure_ascii=False, default=str) + "\n")
 
 
 def _with_logicals_as_text(frame: pd.DataFrame) -> pd.DataFrame:

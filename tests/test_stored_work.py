@@ -13,9 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from cogformers.common.files import read_json, write_json
 from cogformers.errors import InputError
 from cogformers.train import run_study
-from cogformers.train.lm import training as lm
-from cogformers.train.options import LMOptions
-from cogformers.train.run import settings_identity
+from cogformers.train.lm.options import LMOptions
+from cogformers.train.lm.recipe import resolve
 from cogformers.train.run_folder import RunFolder
 
 FIXTURES = TESTS / "fixtures"
@@ -47,7 +46,7 @@ def test_a_run_folder_is_that_of_the_changelogs_options_and_not_of_the_defaults(
     shutil.copy(STORED / "runs" / f"{preset}.json", tmp_path / "run.json")
 
     def claim(**options):
-        identity = settings_identity(lm.complete(LMOptions.parse({"preset": preset} | options)))
+        identity = resolve(LMOptions.parse({"preset": preset} | options)).identity
         with RunFolder(tmp_path).claimed({"data": {"train": "digest"}, **identity}):
             return True
 
@@ -100,6 +99,6 @@ def test_a_stored_study_keeps_its_tokenizer_and_its_idle_options(tmp_path, monke
     started = []
     monkeypatch.setattr("cogformers.train.study.runner._do", lambda jobs, data, *_: started.extend(data.values()))
     run_study(tmp_path / "study.yaml", tmp_path / "out")
-    assert [entry.data.options.min_rows for entry in started] == [1]
+    assert [entry.options.min_rows for entry in started] == [1]
     with pytest.raises(InputError, match="does not apply"):
         run_study(tmp_path / "study.yaml", tmp_path / "new")

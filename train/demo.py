@@ -18,7 +18,9 @@ from ..common.files import write_text
 from ..common.hardware import default_device, own_random_numbers
 from ..tabular.writer import write_table
 from .classifier.training import train_classifier
+from .lm.learned import summary
 from .lm.training import train_lm
+from .results import RunResults
 from .run_folder import RunFolder
 
 PACKAGES = ("asyncio", "email", "logging", "unittest")
@@ -32,6 +34,7 @@ class Demo:
     """What the demo's models learned."""
 
     lm_metrics: dict[str, float]
+    lm_summary: list[str]
     decay: list[list[float]]
     continuation: str
     surprisals: pd.DataFrame
@@ -52,10 +55,12 @@ def docstrings() -> pd.DataFrame:
 
 def run_demo(output: str | Path = "cogformers-demo") -> Demo:
     """Train a tiny WMGPT2 and a tiny classifier in `output`, reload them, and write a report on both."""
-    folder, labelled = Path(output), docstrings()
-    lm, classifier, manual, held_out = (
-        folder / name for name in ("wmgpt2", "classifier", "manual.txt", "docstrings.tsv")
-    )
+    labelled = docstrings()
+    folder = Path(output)
+    lm = folder / "wmgpt2"
+    classifier = folder / "classifier"
+    manual = folder / "manual.txt"
+    held_out = folder / "docstrings.tsv"
     with RunFolder(folder).claimed({"command": "demo"}):
         write_text(manual, "\n".join(" ".join(topics[name].split()) for name in sorted(topics)))
         lm_metrics = train_lm(manual, lm, **LM_OPTIONS)
@@ -66,11 +71,12 @@ def run_demo(output: str | Path = "cogformers-demo") -> Demo:
         write_table(labelled[:200], held_out)
         classifier_metrics = train_classifier(labelled[200:], classifier, test=held_out)
         return Demo(
-            lm_metrics,
-            decay,
-            generated["generated_text"],
-            surprisal(lm, [SENTENCE]),
-            classifier_metrics,
-            explain(classifier, ["Wait for the event loop to close."]),
-            inspect_models([lm, classifier], folder / "report", data=held_out, samples=20),
+            lm_metrics=lm_metrics,
+            lm_summary=summary(RunResults.from_flat(lm_metrics).validation),
+            decay=decay,
+            continuation=generated["generated_text"],
+            surprisals=surprisal(lm, [SENTENCE]),
+            classifier_metrics=classifier_metrics,
+            explanation=explain(classifier, ["Wait for the event loop to close."]),
+            report=inspect_models([lm, classifier], folder / "report", data=held_out, samples=20),
         )

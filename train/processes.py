@@ -1,30 +1,29 @@
 """This process among those that `torchrun` or `accelerate launch` started."""
 
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
 from accelerate import PartialState
 from torch import distributed
 from transformers import TrainingArguments
 
 from ..errors import InputError
-from .options import TrainOptions
+from .recipe import Recipe
 
-# For waits on honest work, such as an upload. A process that dies ends the wait at once.
+# For waits on honest work, such as an upload. If a process dies, the launcher ends the others.
 PATIENCE = timedelta(days=7)
+Result = TypeVar("Result")
 
 
-def start_processes(options: TrainOptions) -> None:
+def start_processes(recipe: Recipe) -> None:
     """Join the other processes. The first to do so fixes the timeout, and that would not be Trainer."""
-    seconds = options.arguments.get("ddp_timeout", TrainingArguments.ddp_timeout)
+    seconds = recipe.arguments.get("ddp_timeout", TrainingArguments.ddp_timeout)
     if not isinstance(seconds, int | float) or seconds <= 0:
         raise InputError(f"ddp_timeout must be a number of seconds, not {seconds!r}.")
-    PartialState(
-        cpu=options.device == "cpu" or not torch.accelerator.is_available(), timeout=timedelta(seconds=seconds)
-    )
+    PartialState(cpu=recipe.device.type == "cpu", timeout=timedelta(seconds=seconds))
 
 
 def process_count() -> int:
@@ -33,10 +32,10 @@ def process_count() -> int:
 
 @lru_cache(maxsize=1)
 def _patient_group(world: Any) -> Any:
-    return distributed.new_group(backend="gloo", timeout=PATIENCE)
+    return distributed.new_group(timeout=PATIENCE)
 
 
-def on_main_process(work: Callable[[], Any]) -> Any:
+def on_main_process(work: Callable[[], Result]) -> Result:
     """Do work once, however long it takes, and give every process its result or its InputError."""
     if process_count() == 1:
         return work()
@@ -63,6 +62,10 @@ def leave_processes() -> None:
 
 def wait_for_other_nodes() -> None:
     """Once all the processes of one node have ended, torchrun gives the other nodes only five minutes."""
-    distributed.init_process_group("gloo", timeout=PATIENCE)
-    distributed.barrier()
-    distributed.destroy_process_group()
+    store, rank, processes = next(distributed.rendezvous("env://", timeout=PATIENCE))
+    store = distributed.PrefixStore(f"cogformers/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    store.set(f"done/{rank}", "")
+    store.wait([f"done/{other}" for other in range(processes)], PATIENCE)
+    store.set(f"leaving/{rank}", "")
+    if rank == 0:  # It may be the one that holds the store.
+        store.wait([f"leaving/{other}" for other in range(processes)], PATIENCE)

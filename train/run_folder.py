@@ -10,12 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
 
 from ..common.files import read_json, write_json
+from ..common.loading import damage
 from ..errors import InputError
+from .results import RunResults
 
-IDENTITY, RESULTS, LOCK = "run.json", "all_results.json", ".lock"
+IDENTITY = "run.json"
+RESULTS = "all_results.json"
+LOCK = ".lock"
 SOURCE = "from_fingerprint"  # In an identity, that of the model to start from. Format 1 has none.
 
 
@@ -23,7 +26,8 @@ def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> l
     """What changed between two nested descriptions, in words."""
     found = []
     for name in dict.fromkeys([*old, *new]):
-        before, after = old.get(name), new.get(name)
+        before = old.get(name)
+        after = new.get(name)
         if isinstance(before, dict) and isinstance(after, dict):
             found += differences(before, after, f"{prefix}{name}.")
         elif before != after:
@@ -31,9 +35,11 @@ def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> l
     return found
 
 
-def _migrated(identity: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:
+def _migrated(identity: dict[str, Any], present: dict[str, Any], unsaid: dict[str, Any]) -> dict[str, Any]:
     """A stored run's identity, with what format 1 left unsaid."""
-    identity = {name: present[name] for name in (SOURCE, "min_rows") if name in present} | identity
+    if SOURCE in present:
+        unsaid = unsaid | {SOURCE: present[SOURCE]}
+    identity = unsaid | identity
     is_new_language_model = "context" in identity and "from_model" not in identity
     if not is_new_language_model or "recipe" in identity:
         return identity
@@ -51,14 +57,13 @@ def require_vacant(folder: Path) -> None:
         raise InputError(f"{folder} already holds other files. Choose a new or empty folder.")
 
 
-def _is_whole(checkpoint: Path) -> bool:
+def _is_complete(checkpoint: Path) -> bool:
     """Trainer writes its state last, but a machine that loses power may still keep only a part of an earlier file."""
     try:
         read_json(checkpoint / "trainer_state.json")
-        for weights in checkpoint.glob("*.safetensors"):
-            with safe_open(weights, "numpy"):
-                pass
-    except (FileNotFoundError, ValueError, SafetensorError):
+    except (FileNotFoundError, ValueError):
+        return False
+    if any(map(damage, checkpoint.glob("*.safetensors"))):
         return False
     return all(map(zipfile.is_zipfile, [*checkpoint.glob("*.pt"), *checkpoint.glob("*.pth")]))
 
@@ -72,8 +77,11 @@ class RunFolder:
         self.keep_mark = self.path / ".keep-checkpoints"
 
     @contextmanager
-    def claimed(self, identity: dict[str, Any]) -> Iterator[None]:
-        """Hold the folder against other commands. It must be new, empty, or that of the same run."""
+    def claimed(self, identity: dict[str, Any], unsaid: dict[str, Any] | None = None) -> Iterator[None]:
+        """Hold the folder against other commands. It must be new, empty, or that of the same run.
+
+        `unsaid` stands in for fields that a stored identity lacks.
+        """
         if self.path.is_file():
             raise InputError(f"{self.path} is a file. Choose a new or empty folder.")
         self.path.mkdir(parents=True, exist_ok=True)
@@ -84,25 +92,26 @@ class RunFolder:
         except Timeout as error:
             raise InputError(f"Another command is working in {self.path}.") from error
         with lock:
-            self._adopt(json.loads(json.dumps(identity)))
+            self._adopt(json.loads(json.dumps(identity)), unsaid or {})
             try:
                 yield
             except InputError:
-                if {path.name for path in self.path.iterdir()} <= {
-                    IDENTITY,
-                    LOCK,
-                    self.scratch.name,
-                    self.keep_mark.name,
-                }:
-                    shutil.rmtree(self.scratch, ignore_errors=True)  # there is nothing to resume, so free the folder
-                    self.keep_mark.unlink(missing_ok=True)
-                    (self.path / IDENTITY).unlink()
+                self._free_if_unused()
                 raise
 
-    def _adopt(self, identity: dict[str, Any]) -> None:
+    def _free_if_unused(self) -> None:
+        """A run that was refused before it had anything to resume leaves its folder to the next."""
+        own = {IDENTITY, LOCK, self.scratch.name, self.keep_mark.name}
+        if all(path.name in own for path in self.path.iterdir()):
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            self.keep_mark.unlink(missing_ok=True)
+            (self.path / IDENTITY).unlink()
+
+    def _adopt(self, identity: dict[str, Any], unsaid: dict[str, Any]) -> None:
         if not (self.path / IDENTITY).exists():
             write_json(self.path / IDENTITY, identity)
-        elif changes := differences(_migrated(read_json(self.path / IDENTITY), identity), identity):
+        changes = differences(_migrated(read_json(self.path / IDENTITY), identity, unsaid), identity)
+        if changes:
             raise InputError(f"{self.path} holds another run: {'; '.join(changes[:5])}. Choose another folder.")
         last = self.last_checkpoint()
         for checkpoint in self._checkpoints():
@@ -115,26 +124,23 @@ class RunFolder:
         return sorted(found, key=lambda path: -int(path.name.split("-")[1]))
 
     def last_checkpoint(self) -> Path | None:
-        """The newest whole checkpoint."""
-        return next(filter(_is_whole, self._checkpoints()), None)
+        """The newest complete checkpoint."""
+        return next(filter(_is_complete, self._checkpoints()), None)
 
-    def results(self) -> dict[str, float] | None:
+    def results(self) -> RunResults | None:
         if not (self.path / RESULTS).exists():
             return None
         if not (self.path / "config.json").exists() or not any(self.path.glob("model*.safetensors")):
             raise InputError(f"{self.path} holds a finished run whose model was deleted. Choose another folder.")
-        return read_json(self.path / RESULTS)
+        return RunResults.from_flat(read_json(self.path / RESULTS))
 
-    def publish(self, staged: Path, results: dict[str, float]) -> None:
+    def publish(self, staged: Path, results: RunResults) -> None:
         """Move a saved model into the folder, with the config last so that it never loads in part."""
         for file in sorted(staged.iterdir(), key=lambda file: file.name == "config.json"):
             file.replace(self.path / file.name)
-        write_json(self.path / RESULTS, results)
+        write_json(self.path / RESULTS, results.flat())
 
     def tidy(self) -> None:
-        for folder in [
-            self.scratch,
-            *self.path.glob(".push-*"),
-            *([] if self.keep_mark.exists() else self._checkpoints()),
-        ]:
+        checkpoints = [] if self.keep_mark.exists() else self._checkpoints()
+        for folder in (self.scratch, *self.path.glob(".push-*"), *checkpoints):
             shutil.rmtree(folder, ignore_errors=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..common.files import suffix
 from ..common.messages import log
-from ..errors import InputError
+from ..errors import InputError, option
 from ..tabular.reader import TABLE_SUFFIXES
 from .run_folder import IDENTITY
 
@@ -18,7 +18,6 @@ SPLIT_NAMES = {
 }
 _TEXT_SUFFIXES = ("", ".txt", ".md", ".raw", ".tokens", *(f".{name}" for name in SPLIT_NAMES))
 _ABOUT_THE_FOLDER = ("readme", "license", "licence", "changelog", "dataset_info", "dataset_infos")
-_NAME_EACH = "Name each split's file with --data, --validation and --test."
 _SHARD = re.compile(r"([-_.](part|shard)?[-_]?\d+(-of-\d+(-[0-9a-f]+)?)?)?")
 Sources = str | Path | Sequence[str | Path]
 
@@ -34,11 +33,15 @@ def files_in(path: Path) -> list[Path]:
     """
     if path.is_file():
         return [path]
-    visible = (file for file in path.rglob("*") if not any(part[0] in ".~" for part in file.relative_to(path).parts))
     runs = {identity.parent for identity in path.rglob(IDENTITY)}
-    visible = (file for file in visible if runs.isdisjoint(file.parents))
-    visible = (file for file in visible if file.name.lower().split(".")[0] not in _ABOUT_THE_FOLDER)
-    found = sorted(file for file in visible if file.is_file() and suffix(file) in (*_TEXT_SUFFIXES, *TABLE_SUFFIXES))
+
+    def is_data(file: Path) -> bool:
+        is_hidden = any(part[0] in ".~" for part in file.relative_to(path).parts)
+        is_about_the_folder = file.name.lower().split(".")[0] in _ABOUT_THE_FOLDER
+        has_a_known_suffix = suffix(file) in (*_TEXT_SUFFIXES, *TABLE_SUFFIXES)
+        return file.is_file() and has_a_known_suffix and not is_hidden and not is_about_the_folder
+
+    found = sorted(file for file in path.rglob("*") if is_data(file) and runs.isdisjoint(file.parents))
     if not found:
         raise InputError(f"{path} holds no text file or table.")
     return found
@@ -54,6 +57,10 @@ def split_of(file: Path, folder: Path) -> str | None:
     return None
 
 
+def _name_each() -> str:
+    return f"Name each split's file with {option('data')}, {option('validation')} and {option('test')}."
+
+
 def split_files(folder: Path) -> dict[str, list[Path]]:
     """The tables of each split. A split is one table or its shards, so anything else under that name is in doubt."""
     splits: dict[str, list[Path]] = {}
@@ -65,7 +72,7 @@ def split_files(folder: Path) -> dict[str, list[Path]]:
             near_misses[file] = split
     for file, split in near_misses.items():
         if split not in splits:
-            raise InputError(f"{file} may be the {split} split. {_NAME_EACH}")
+            raise InputError(f"{file} may be the {split} split. {_name_each()}")
         log.info("Leaving out %s, since the %s split is %s.", file, split, splits[split][0])
     homes = {
         tuple(part for part in file.parent.parts if part.lower() not in SPLIT_NAMES): file
@@ -76,10 +83,10 @@ def split_files(folder: Path) -> dict[str, list[Path]]:
         kinds = {re.sub(r"\d+(-of-\d+(-[0-9a-f]+)?)?", "#", str(file.relative_to(folder))): file for file in files}
         if len(kinds) > 1:
             one, other, *_ = kinds.values()
-            raise InputError(f"Both {one} and {other} could be the {split} split. {_NAME_EACH}")
+            raise InputError(f"Both {one} and {other} could be the {split} split. {_name_each()}")
     if len(homes) > 1:
         one, other, *_ = homes.values()
-        raise InputError(f"{one} and {other} lie in different folders, so they may not belong together. {_NAME_EACH}")
+        raise InputError(f"{one} and {other} lie in different folders, so they may not belong together. {_name_each()}")
     return splits
 
 

@@ -1,21 +1,17 @@
 """Training tokenizers. Both are byte-level BPE, which has no unknown token and trains the same way every time."""
 
 import json
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import islice
-from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from ..common.loading import END_OF_TEXT
 
-LONGEST_LINE = 2000  # characters. A longer line of a language model's text counts as several.
 LONGEST_ROW = 100_000  # characters that a classifier's tokenizer learns from
-Texts = Callable[[], Iterable[str]]  # can be read more than once
 
 
 def _train(tokenizer: Tokenizer, texts: Iterable[str], vocab_size: int, special_tokens: list[str]) -> None:
@@ -36,8 +32,9 @@ def _drop_rare_tokens(tokenizer: Tokenizer, rows: Iterable[str], min_rows: int) 
     if min_rows == 1:
         return
     model = json.loads(tokenizer.to_str())["model"]
-    ids, merges = model["vocab"], model["merges"]
-    parts: dict[int, list[int]] = defaultdict(list)
+    ids = model["vocab"]
+    merges = model["merges"]
+    parts: dict[int, list[int]] = defaultdict(list)  # of each merged token
     for left, right in merges:
         parts[ids[left + right]] += [ids[left], ids[right]]
 
@@ -45,45 +42,39 @@ def _drop_rare_tokens(tokenizer: Tokenizer, rows: Iterable[str], min_rows: int) 
     def with_parts(token: int) -> frozenset[int]:
         return frozenset([token]).union(*map(with_parts, parts.get(token, ())))
 
-    rare: dict[int, set[int]] = {
-        token: set() for token in parts
-    }  # the rows that each was formed in, until it has enough
-    common: set[int] = set()
+    # A token is rare until enough rows have formed it. Bytes and special tokens never are.
+    rows_of_rare: dict[int, set[int]] = {token: set() for token in parts}
+    common = set(ids.values()) - set(parts)
     rows = iter(rows)
-    while rare and (batch := list(islice(rows, 256))):
+    while rows_of_rare and (batch := list(islice(rows, 256))):
         for row, encoding in zip(batch, tokenizer.encode_batch_fast(batch, add_special_tokens=False), strict=True):
-            for token in set(encoding.ids) - common:
-                for formed in with_parts(token) - common:
-                    rare.setdefault(formed, set()).add(hash(row))
-                    if len(rare[formed]) >= min_rows or formed not in parts:
-                        common.add(formed)
-                        del rare[formed]
-    kept = [token for token in sorted(ids, key=ids.get) if ids[token] not in rare]
+            formed = set().union(*map(with_parts, set(encoding.ids) - common)) - common
+            for token in formed:
+                rows_of_rare[token].add(hash(row))
+                if len(rows_of_rare[token]) >= min_rows:
+                    common.add(token)
+                    del rows_of_rare[token]
+    kept = [token for token in sorted(ids, key=ids.get) if ids[token] in common]
     tokenizer.model = models.BPE(
         {token: index for index, token in enumerate(kept)},
-        [(left, right) for left, right in merges if ids[left + right] not in rare],
+        [(left, right) for left, right in merges if ids[left + right] in common],
     )
 
 
-def _lines(texts: Iterable[str], longest: int) -> Iterator[str]:
-    """The texts' lines, each with the line breaks before it. A long one is cut before a space."""
-    line = re.compile(rf"\s*(?:.{{1,{longest}}}(?<=\S)(?=\s|$)|.{{1,{longest}}})")
-    for text in texts:
-        yield from line.findall(text)
-
-
-def train_lm_tokenizer(texts: Texts, vocab_size: int, min_rows: int) -> Any:
-    """A tokenizer of GPT-2's kind."""
+def train_lm_tokenizer(
+    texts: Iterable[str], rows: Iterable[str], vocab_size: int, min_rows: int
+) -> PreTrainedTokenizerFast:
+    """A tokenizer of GPT-2's kind. `rows` are the same text, divided as `min_rows` counts it."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    _train(tokenizer, texts(), vocab_size, [END_OF_TEXT])
-    _drop_rare_tokens(tokenizer, _lines(texts(), LONGEST_LINE), min_rows)
+    _train(tokenizer, texts, vocab_size, [END_OF_TEXT])
+    _drop_rare_tokens(tokenizer, rows, min_rows)
     special = dict.fromkeys(("bos_token", "eos_token", "pad_token"), END_OF_TEXT)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
 
 
-def train_classifier_tokenizer(rows: Sequence[str], vocab_size: int, min_rows: int) -> Any:
+def train_classifier_tokenizer(rows: Sequence[str], vocab_size: int, min_rows: int) -> PreTrainedTokenizerFast:
     """A lower-casing tokenizer with BERT's special tokens and token types."""
     special = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
     tokenizer = Tokenizer(models.BPE())

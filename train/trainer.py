@@ -15,8 +15,9 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import HubStrategy
 
+from ..common.allocator import reusing_memory
 from ..common.files import read_json, write_json
-from ..common.hardware import keep_freed_memory, own_random_numbers, seed_device
+from ..common.hardware import own_random_numbers, seed_device
 from ..errors import InputError
 from .processes import on_main_process
 from .publish import hub
@@ -56,7 +57,8 @@ def _require_private_methods(names: Iterable[str]) -> None:
 
 
 class CogformersTrainer(Trainer):
-    model_type: str
+    trains: str  # in words
+    needed_method: str  # A model must have this. Its class says nothing, since it may come from remote code.
     fitted_module: str  # what the trainer fits beside the weights, which an adapter must therefore hold too
     private_overrides: tuple[str, ...] = (
         "_load_from_checkpoint",
@@ -69,9 +71,8 @@ class CogformersTrainer(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         _require_private_methods(self.private_overrides)
         super().__init__(*args, **kwargs)
-        # By model_type, since a model from remote code is no instance of this package's classes.
-        if getattr(self.model.config, "model_type", None) != self.model_type:
-            raise InputError(f"{type(self).__name__} trains {self.model_type} models, not {type(self.model).__name__}.")
+        if not hasattr(self.model, self.needed_method):
+            raise InputError(f"{type(self).__name__} trains {self.trains}, not {type(self.model).__name__}.")
         if hasattr(self.model, "peft_config"):
             self._save_with_adapter()
         self._background = BackgroundPush()
@@ -82,8 +83,6 @@ class CogformersTrainer(Trainer):
         self._evaluated: list[Tensor] = []
         self._loss_only = False
         self._loss_total: Tensor | None = None  # over all steps of the run, those before a resume too
-        if self.args.device.type == "cpu":
-            keep_freed_memory()
 
     def _save_with_adapter(self) -> None:
         from peft.utils.other import set_additional_trainable_modules
@@ -91,10 +90,12 @@ class CogformersTrainer(Trainer):
         for name, adapter in self.model.peft_config.items():
             if self.fitted_module not in (adapter.modules_to_save or ()):
                 only_ours = copy.copy(adapter)
-                only_ours.modules_to_save, only_ours.trainable_token_indices = [self.fitted_module], None
+                only_ours.modules_to_save = [self.fitted_module]
+                only_ours.trainable_token_indices = None
                 set_additional_trainable_modules(self.model, only_ours, self.model.config, name)
                 adapter.modules_to_save = [*(adapter.modules_to_save or ()), self.fitted_module]
 
+    @reusing_memory()
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._loss_total = None
         output = super().train(*args, **kwargs)
@@ -197,7 +198,7 @@ class CogformersTrainer(Trainer):
         with _saving():
             self._save_extras(Path(output_dir))
             super()._save_rng_state(output_dir)
-        self.accelerator.wait_for_everyone()  # trainer_state.json comes next, and marks the checkpoint as whole
+        self.accelerator.wait_for_everyone()  # trainer_state.json comes next, and marks the checkpoint as complete
 
     def _save_extras(self, checkpoint: Path) -> None:
         """Add the trainer's own state to a checkpoint."""
@@ -206,13 +207,15 @@ class CogformersTrainer(Trainer):
         return InputError(f"{subject} not finite by step {self.state.global_step}. Lower the learning rate.")
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
-        self._row_totals, self._loss_only = None, prediction_loss_only
+        self._row_totals = None
+        self._loss_only = prediction_loss_only
         result = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         if self._row_totals is not None:  # by row, so that rows repeated to fill a process's last batch are left out
             self._evaluated.append(self.accelerator.gather_for_metrics(self._row_totals))
         self._loss_only = False
         return result
 
+    @reusing_memory()
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         """As Trainer's, with the same noise each time, so that two evaluations differ only by the weights."""
         self._evaluated = []

@@ -3,12 +3,13 @@
 import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import regex
+import tokenizers
 
-from ...common.loading import plain_backend
+from ...common.loading import Tokenizer, plain_backend
 from ...errors import InputError
 from ...tabular.cells import visible
 
@@ -23,65 +24,105 @@ _UNSPACED = regex.compile(
 _LEANS_LEFT = regex.compile(
     r"""(?i)[.,;:!?%…،؛؟।\p{Pe}\p{Pf}]["'\p{Po}\p{Pe}\p{Pf}]*|''|n['’]t\p{P}*|['’](s|d|m|ll|re|ve)\p{P}*"""
 )
-_CLOSING = {'"': '"', "'": "'", "„": "“”", "‚": "‘’"}  # for marks whose closing partner could also open
+_CLOSING = {'"': '"', "'": "'", "„": "“”", "‚": "‘’"}  # for quotes whose closing partner could also open
 _LEANS_RIGHT = regex.compile(r"[\p{Ps}\p{Pi}¿¡$£`]+")
 
 
 class Aligned(NamedTuple):
-    """A tokenised text. Token t belongs to the words `first[t]` to `last[t]`, which are nearly always one."""
+    """A tokenised text. Token t belongs to the words `first_word[t]` to `last_word[t]`, which are nearly always one."""
 
     ids: np.ndarray
-    first: np.ndarray
-    last: np.ndarray
+    first_word: np.ndarray
+    last_word: np.ndarray
     after_space: np.ndarray  # whether the token starts a word that has whitespace before it
+
+
+class Span(NamedTuple):
+    """Where a word stands in the running text."""
+
+    word: int
+    start: int
+    end: int
 
 
 def join_words(
     words: Sequence[str], separator: str | None = None, leading_space: bool = False
-) -> tuple[str, list[tuple[int, int, int]]]:
-    """The running text, and for each word that is not blank its index, start and end.
+) -> tuple[str, list[Span]]:
+    """The running text, and the span of each word that is not blank.
 
     No space goes before closing punctuation or a clitic, after opening punctuation, or inside an unspaced script.
     """
     normalised = (" ".join(unicodedata.normalize("NFC", visible(word)).split()) for word in words)
-    cleaned = [(index, word) for index, word in enumerate(normalised) if word]
-    for word in (word for _, word in cleaned if len(word) > MAX_WORD):
-        raise InputError(f"The word {word[:30]!r}… is longer than the limit of {MAX_WORD:,} characters.")
-    gaps = _gaps([word for _, word in cleaned]) if separator is None else repeat(separator)
-    parts, spans, length = list[str](), [], 0
-    for (index, word), gap in zip(cleaned, gaps, strict=False):
+    cleaned = {index: word for index, word in enumerate(normalised) if word}
+    for word in cleaned.values():
+        if len(word) > MAX_WORD:
+            raise InputError(f"The word {word[:30]!r}… is longer than the limit of {MAX_WORD:,} characters.")
+    gaps = _gaps(list(cleaned.values())) if separator is None else repeat(separator)
+    parts: list[str] = []
+    spans = []
+    length = 0
+    for (index, word), gap in zip(cleaned.items(), gaps, strict=False):
         if not parts:
             gap = " " if leading_space else ""
         parts.append(gap + word)
         length += len(parts[-1])
-        spans.append((index, length - len(word), length))
+        spans.append(Span(index, length - len(word), length))
     return "".join(parts), spans
 
 
 def _gaps(words: list[str]) -> Iterator[str]:
     """What stands before each word."""
-    awaited: list[str] = []  # the marks that would close the open quotations
-    lone_marks, opens, previous = words.count("'"), False, " "
+    quotations = _Quotations(words)
+    previous = " "
+    previous_leans_right = False
     for word in words:
-        after_opening, plain = opens, word.isalnum()
-        lone_marks -= word == "'"
-        if awaited and word in awaited[-1] and len(word) == 1:
-            closes, opens = bool(awaited.pop()), False
-        elif word == "'" and previous.endswith("s") and lone_marks % 2 == 0:  # the boys ' room
-            closes, opens = True, False
-        elif word in _CLOSING:
-            awaited.append(_CLOSING[word])
-            closes, opens = False, True
-        else:
-            closes, opens = (not plain and bool(kind.fullmatch(word)) for kind in (_LEANS_LEFT, _LEANS_RIGHT))
-            if awaited and not plain and sum(map(word.count, awaited[-1])) % 2 and awaited[-1] != "'":
-                awaited.pop()
-            elif not plain and word[0] in _CLOSING and word[0] != "'" and word.count(word[0]) == 1:
-                awaited += [] if regex.search(f"[{_CLOSING[word[0]]}]", word[1:]) else [_CLOSING[word[0]]]
-        seam = previous[-1] + word[0]
-        unspaced = not seam.isascii() and _UNSPACED.search(seam) and not regex.search(r"\p{Cased_Letter}", seam)
-        yield "" if after_opening or closes or unspaced else " "
+        lean = quotations.lean(word, previous)
+        is_joined = previous_leans_right or lean.left or _is_unspaced(previous[-1] + word[0])
+        yield "" if is_joined else " "
         previous = word
+        previous_leans_right = lean.right
+
+
+def _is_unspaced(seam: str) -> bool:
+    return not seam.isascii() and bool(_UNSPACED.search(seam)) and not regex.search(r"\p{Cased_Letter}", seam)
+
+
+class _Lean(NamedTuple):
+    """Whether a word is written against the one before it, and against the one after it."""
+
+    left: bool = False
+    right: bool = False
+
+
+class _Quotations:
+    """Follows the open quotations of a text, since a straight quote leans right to open one and left to close it."""
+
+    def __init__(self, words: list[str]) -> None:
+        self.awaited: list[str] = []  # for each open quotation, the quotes that would close it
+        self.apostrophes_left = words.count("'")
+
+    def lean(self, word: str, previous: str) -> _Lean:
+        if word.isalnum():
+            return _Lean()
+        self.apostrophes_left -= word == "'"
+        if self.awaited and len(word) == 1 and word in self.awaited[-1]:
+            self.awaited.pop()
+            return _Lean(left=True)
+        if word == "'" and previous.endswith("s") and self.apostrophes_left % 2 == 0:  # the boys ' room
+            return _Lean(left=True)
+        if word in _CLOSING:
+            self.awaited.append(_CLOSING[word])
+            return _Lean(right=True)
+        self._follow_quotes_inside(word)
+        return _Lean(left=bool(_LEANS_LEFT.fullmatch(word)), right=bool(_LEANS_RIGHT.fullmatch(word)))
+
+    def _follow_quotes_inside(self, word: str) -> None:
+        if self.awaited and self.awaited[-1] != "'" and sum(map(word.count, self.awaited[-1])) % 2:
+            self.awaited.pop()
+        elif word[0] in _CLOSING and word[0] != "'" and word.count(word[0]) == 1:
+            closing = _CLOSING[word[0]]
+            if not any(quote in word[1:] for quote in closing):
+                self.awaited.append(closing)
 
 
 def check_length(text: str) -> None:
@@ -92,7 +133,7 @@ def check_length(text: str) -> None:
 
 
 def align(
-    tokenizer: Any, texts: Sequence[Sequence[str]], separator: str | None = None, leading_space: bool = False
+    tokenizer: Tokenizer, texts: Sequence[Sequence[str]], separator: str | None = None, leading_space: bool = False
 ) -> list[Aligned]:
     """Tokenise texts, each a list of words. With `leading_space`, the first word has a space before it too."""
     joined = [join_words(words, separator, leading_space) for words in texts]
@@ -103,14 +144,15 @@ def align(
     return [_align(tokens, spans) for tokens, (_, spans) in zip(tokenised, joined, strict=True)]
 
 
-def _tokenise(backend: Any, text: str, spans: list[tuple[int, int, int]]) -> np.ndarray:
+def _tokenise(backend: tokenizers.Tokenizer, text: str, spans: list[Span]) -> np.ndarray:
     """[tokens, 3]: each token's id, start and end. A long text goes in passages, each read with words around it."""
     passages = [np.zeros((0, 3), int)]
     for first in range(0, len(spans), PASSAGE_WORDS):
         last = min(first + PASSAGE_WORDS, len(spans)) - 1
-        start, stop = spans[first - 1][2] if first else 0, spans[last][2]
-        context_start = spans[first - MARGIN_WORDS][1] if first else 0
-        context_stop = spans[min(last + MARGIN_WORDS, len(spans) - 1)][2]
+        start = spans[first - 1].end if first else 0
+        stop = spans[last].end
+        context_start = spans[first - MARGIN_WORDS].start if first else 0
+        context_stop = spans[min(last + MARGIN_WORDS, len(spans) - 1)].end
         encoding = backend.encode(text[context_start:context_stop], add_special_tokens=False)
         offsets = np.array(encoding.offsets, int).reshape(-1, 2) + context_start
         is_inside = (offsets[:, 0] >= start) & ((offsets[:, 0] < stop) | (last == len(spans) - 1))
@@ -118,7 +160,7 @@ def _tokenise(backend: Any, text: str, spans: list[tuple[int, int, int]]) -> np.
     return np.concatenate(passages)
 
 
-def _align(tokens: np.ndarray, spans: list[tuple[int, int, int]]) -> Aligned:
+def _align(tokens: np.ndarray, spans: list[Span]) -> Aligned:
     word, starts, ends = np.array(spans, int).reshape(-1, 3).T
     ids, begin, end = tokens.T
     first = np.searchsorted(ends, begin, "right").clip(max=len(word) - 1)  # a token of spaces goes with the next word
@@ -128,9 +170,13 @@ def _align(tokens: np.ndarray, spans: list[tuple[int, int, int]]) -> Aligned:
     return Aligned(ids.copy(), word[first], word[last], starts_word & has_gap[first])
 
 
-def word_initial_tokens(tokenizer: Any) -> list[int]:
+def word_initial_tokens(tokenizer: Tokenizer) -> list[int]:
     """The tokens that begin with a space."""
-    special, vocabulary = set(tokenizer.all_special_ids), tokenizer.get_vocab()
-    if inside := getattr(tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None):  # WordPiece's ##
-        return [index for token, index in vocabulary.items() if not token.startswith(inside) and index not in special]
+    vocabulary = tokenizer.get_vocab()
+    continuing = getattr(tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None)  # WordPiece's ##
+    if continuing:
+        special = set(tokenizer.all_special_ids)
+        return [
+            index for token, index in vocabulary.items() if not token.startswith(continuing) and index not in special
+        ]
     return [index for token, index in vocabulary.items() if token.startswith(("Ġ", "▁", " "))]

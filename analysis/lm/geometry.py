@@ -1,7 +1,7 @@
 """What a language model's predictions and attention look like: their geometry, and their reach."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 
 import numpy as np
 import pandas as pd
@@ -18,22 +18,23 @@ COMPONENTS = 50
 
 
 def _token_rows(scorer: Scorer, texts: Sequence[str]) -> list[list[int]]:
-    return [scorer.start + text.ids.tolist() for text in align(scorer.tokenizer, [text.split() for text in texts], " ")]
+    aligned = align(scorer.tokenizer, [text.split() for text in texts], " ")
+    return [scorer.sliding.start_ids + text.ids.tolist() for text in aligned]
 
 
 def prediction_vectors(scorer: Scorer, prompts: Sequence[str]) -> np.ndarray:
     """The log-probability of every token after each prompt, averaged over the noise."""
-    rows = [row[-scorer.window :] for row in _token_rows(scorer, prompts)]
-    vectors = torch.zeros(len(rows), len(scorer.is_initial))
+    rows = [row[-scorer.sliding.window :] for row in _token_rows(scorer, prompts)]
+    by_length = defaultdict(list)  # Prompts of one length share batches, which then need no padding.
+    for index, row in enumerate(rows):
+        by_length[len(row)].append(index)
+    vectors = torch.zeros(len(rows), len(scorer.starts_with_space))
     with scorer.seeded("prompts"):
-        for length, same in groupby(sorted(range(len(rows)), key=lambda i: len(rows[i])), lambda i: len(rows[i])):
-            for indices in (
-                torch.tensor(list(same))
-                .repeat_interleave(scorer.samples)
-                .split(max(1, scorer.tokens // length) if scorer.noise.differs_by_row else 1)
-            ):
-                logits = scorer.logits(torch.tensor([rows[index] for index in indices.tolist()]), 1)[:, 0]
-                vectors.index_add_(0, indices, logits.float().log_softmax(-1).cpu(), alpha=1 / scorer.samples)
+        for length, indices in sorted(by_length.items()):
+            passes = torch.tensor(indices).repeat_interleave(scorer.samples)
+            for batch in passes.split(scorer.samples_at_once(length)):
+                logits = scorer.logits(torch.tensor([rows[index] for index in batch.tolist()]), keep=1)[:, 0]
+                vectors.index_add_(0, batch, logits.float().log_softmax(-1).cpu(), alpha=1 / scorer.samples)
     return vectors.numpy()
 
 
@@ -62,9 +63,9 @@ def attention_by_distance(scorer: Scorer, texts: Sequence[str]) -> np.ndarray | 
 
     A model without attention weights, such as Mamba or RWKV, gives None.
     """
-    if scorer.model.config.model_type != "wmgpt2":
+    if not getattr(scorer.model, "returns_attentions", False):
         scorer.model.set_attn_implementation("eager")  # the others return no weights
-    size = min(scorer.window, 512)
+    size = min(scorer.sliding.window, 512)
     windows = [row[start : start + size] for row in _token_rows(scorer, texts) for start in range(0, len(row), size)]
     total = np.zeros((scorer.model.config.num_hidden_layers, max(map(len, windows))))
     with scorer.seeded("attention"):

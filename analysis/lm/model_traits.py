@@ -1,20 +1,29 @@
 """What scoring must find out about any causal model: its window, its start token, and whether it is noisy."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from ...common.hardware import own_random_numbers
-from ...common.loading import END_OF_TEXT
-from ...errors import InputError
+from ...common.loading import END_OF_TEXT, Config, Model, Tokenizer, end_token
+from ...errors import InputError, option
+from ...memory import abilities
 from ..options import PAPER_WINDOW, ScoringOptions
 
 LONGEST_DEFAULT_WINDOW = 2048
 
 
-def window_size(config: Any, options: ScoringOptions) -> int:
+def require_causal(model: Model) -> None:
+    config = model.config.get_text_config()
+    reads_ahead = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    if reads_ahead or not model.can_generate():
+        raise InputError(f"Surprisal needs a causal language model, and this is a {type(model).__name__}.")
+
+
+def window_size(config: Config, options: ScoringOptions) -> int:
     """The tokens that a model reads at once. A window that it cannot read, or was not trained for, is an error."""
     config = config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
@@ -24,16 +33,16 @@ def window_size(config: Any, options: ScoringOptions) -> int:
         return min(default, PAPER_WINDOW) if options.convention == "paper" else default
     if options.window > limit:
         raise InputError(f"The window ({options.window}) is longer than the model's context ({limit}).")
-    is_noisy = getattr(config, "memory_noise", False)
-    if is_noisy and options.window > (trained or limit) and not options.past_training_context:
+    if abilities(config).is_sampled and options.window > (trained or limit) and not options.past_training_context:
         raise InputError(
             f"The window ({options.window}) is longer than the {trained} tokens that the model was trained on, and "
-            "nothing restrains its noise there. Lower --window, or pass --past-training-context."
+            f"nothing restrains its noise there. Lower {option('window')}, "
+            f"or pass {option('past_training_context', True)}."
         )
     return options.window
 
 
-def start_token(config: Any, tokenizer: Any, options: ScoringOptions, vocab_size: int) -> int | None:
+def start_token(config: Config, tokenizer: Tokenizer, options: ScoringOptions, vocab_size: int) -> int | None:
     """The token that the model's documents start with, which is often not the tokenizer's `bos_token`."""
     if not options.start_token:
         return None
@@ -49,24 +58,26 @@ def start_token(config: Any, tokenizer: Any, options: ScoringOptions, vocab_size
         tokenizer.cls_token_id,
         tokenizer.eos_token_id,
     ]
-    if config.model_type == "wmgpt2":  # Our training puts only the end token between documents.
-        candidates = [tokenizer.eos_token_id, tokenizer.sep_token_id, *candidates]
+    if hasattr(config, "training_context"):  # It has had our training, with only the end token between documents.
+        candidates = [end_token(tokenizer), *candidates]
     for token in candidates:
         if token is not None and token < vocab_size:
             return token
-    raise InputError("The model has no start token. Name one with --start-with, or pass --no-start-token.")
+    raise InputError(
+        f"The model has no start token. Name one with {option('start_with')}, or pass {option('start_token', False)}."
+    )
 
 
-def _added_first(tokenizer: Any) -> int | None:
+def _added_first(tokenizer: Tokenizer) -> int | None:
     encoded = tokenizer("a", return_special_tokens_mask=True)
     is_added = encoded["special_tokens_mask"][:1] == [1]
     return encoded["input_ids"][0] if is_added else None
 
 
-def end_tokens(tokenizer: Any) -> list[int]:
+def end_tokens(tokenizer: Tokenizer) -> list[int]:
     """The tokens that end a text."""
-    named = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-    return [token for token in (named, tokenizer.get_added_vocab().get(END_OF_TEXT)) if token is not None]
+    tokens = end_token(tokenizer), tokenizer.get_added_vocab().get(END_OF_TEXT)
+    return [token for token in tokens if token is not None]
 
 
 class Noise(NamedTuple):
@@ -75,7 +86,7 @@ class Noise(NamedTuple):
 
 
 @torch.inference_mode()
-def find_noise(model: Any, ids: Tensor) -> Noise:
+def find_noise(model: Model, ids: Tensor) -> Noise:
     """Run a model twice on two copies of the same tokens, and see what differs."""
 
     def differ(one: Tensor, other: Tensor) -> bool:

@@ -1,195 +1,153 @@
-"""Surprisal as a table, for plain text, a table of texts or a table of words."""
+"""Surprisal as a table, for plain text, a table of texts or a table of words.
+
+The way of a word: `open_words` reads the input as chunks of whole texts. The scorer joins each text's words and
+tokenises them (alignment.py), runs the model over windows (windows.py), and keeps each prediction (scores.py).
+`_measures` sums the tokens into words, and each value goes back to the row that its word came from.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any, TypeVar
+from itertools import chain
 
-import msgspec
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from transformers import AutoModelForCausalLM
 
-from ...common.loading import hub_commit, load_base_config, model_and_tokenizer
-from ...common.messages import log
-from ...errors import InputError
-from ...tabular.cells import as_text, cells_as_text, visible
-from ...tabular.reader import Table, Texts, column_key, text_table
+from ...common.allocator import each_reusing_memory, reusing_memory
+from ...common.loading import Model, Name, Tokenizer
+from ...common.messages import log, progress
+from ...common.options import takes_keywords
+from ...errors import InputError, option
+from ...tabular.cells import cells_as_text
+from ...tabular.texts import Texts
 from ...tabular.writer import with_columns
-from ..options import WORD_TABLE_OPTIONS, ScoringOptions, SurprisalOptions
-from .alignment import check_length
-from .model_traits import window_size
-from .scorer import Scorer, TextScores
-from .word_roles import TEXT_COLUMNS, WORD_NAMES, checked_roles, named_roles, refuse_one_word_of_each_sentence
-from .word_tables import CHUNK, WordColumns, rebuild, whole_text_chunks
+from ..options import SurprisalOptions
+from .models import load_scorer
+from .scorer import Scorer
+from .scores import Shares, TextScores
+from .word_input import Chunk, open_words
 
 Columns = dict[str, np.ndarray]
-Settings = TypeVar("Settings", bound=ScoringOptions)
 
 
-def surprisal(model: Any, texts: Texts, tokenizer: Any = None, **options: Any) -> pd.DataFrame:
+@takes_keywords(SurprisalOptions)
+@reusing_memory()
+def surprisal(
+    model: Name | Model, texts: Texts, tokenizer: Name | Tokenizer | None = None, *, options: SurprisalOptions
+) -> pd.DataFrame:
     """The surprisal of each word under a causal language model, given by name or loaded.
 
     `texts` is a file, a DataFrame or a list of strings. A table with a `word` column comes back with the same rows in
-    the same order. The keywords are the fields of `SurprisalOptions`.
+    the same order.
     """
-    return pd.concat(surprisal_chunks(model, texts, tokenizer, **options), ignore_index=True)
+    return pd.concat(_scored_chunks(model, texts, tokenizer, options), ignore_index=True)
 
 
-def surprisal_chunks(model: Any, texts: Texts, tokenizer: Any = None, **options: Any) -> Iterator[pd.DataFrame]:
+@takes_keywords(SurprisalOptions)
+def surprisal_chunks(
+    model: Name | Model, texts: Texts, tokenizer: Name | Tokenizer | None = None, *, options: SurprisalOptions
+) -> Iterator[pd.DataFrame]:
     """`surprisal`, a chunk of texts at a time."""
-    settings = SurprisalOptions.parse(options)
-    settings.check_formats([texts])
-    chosen = settings.word_column or settings.text_column
-    table = text_table(texts, [chosen] if chosen else [*WORD_NAMES, *TEXT_COLUMNS], settings)
-    has_words = settings.word_column or not {*map(column_key, WORD_NAMES)}.isdisjoint(map(column_key, table.columns))
-    if settings.text_column is None and has_words:
-        columns, by_word = named_roles(table, settings), True
-        chunks = whole_text_chunks(table, columns)
-    else:
-        settings.refuse(WORD_TABLE_OPTIONS, "to a text a row")
-        columns, by_word = WordColumns("word", ["text_id"], "position", None), False
-        chunks = _split_into_words(table, table.require(settings.text_column, TEXT_COLUMNS, "--text-column"))
-    region = settings.region_column and table.require(settings.region_column, [], "--region-column")
-    if region and (settings.level == "token" or not by_word):
-        raise InputError("--region-column needs a table with a word a row, and the word level.")
-
-    scorer = None
-    for frame in chunks:
-        if by_word:
-            if settings.word_column is None and scorer is None:
-                refuse_one_word_of_each_sentence(table, frame, str(columns.word))
-            columns = checked_roles(columns, frame, settings)
-            words, rows = rebuild(frame, columns)
-            frame = table.typed(frame)
-        else:
-            cuts = np.flatnonzero(frame["position"] == 1)[1:]
-            words, rows = [part.tolist() for part in np.split(frame["word"].to_numpy(), cuts)], np.arange(len(frame))
-        if scorer is None:
-            if by_word and not any(map(any, words)):
-                raise InputError(f"Column {columns.word!r} of {table.name} holds no words.")
-            roles = columns.described() if by_word else "a text a row"
-            log.info("Reading %s (%s). It starts: %r.", table.name, roles, " ".join(words[0][:8]))
-            scorer = load_scorer(model, tokenizer, settings, settings.entropy)
-        corrected = settings.boundary_correction and settings.level == "word"
-        method = scorer.method() | {"boundary_correction": corrected, "unit": settings.unit}
-        scored = _Chunk(frame, words, rows, settings).table(scorer, columns, region, by_word)
-        yield with_columns(scored, {f"surprisal_{name}": value for name, value in method.items() if value is not None})
-    if scorer is None:
-        raise InputError(f"{table.name} holds no text.")
+    return each_reusing_memory(_scored_chunks(model, texts, tokenizer, options))
 
 
-def load_scorer(model: Any, tokenizer: Any, options: ScoringOptions, entropy: bool = False) -> Scorer:
-    loaded = model_and_tokenizer(AutoModelForCausalLM, model, tokenizer, options)
-    if isinstance(model, str | Path):
-        options = msgspec.structs.replace(options, revision=hub_commit(model, options.revision))
-    scorer = Scorer(*loaded, options, entropy)
-    method = ", ".join(f"{name} {value}" for name, value in scorer.method().items() if value is not None)
-    log.info("Scoring on %s: %s.", scorer.device, method)
-    return scorer
+def _scored_chunks(
+    model: Name | Model, texts: Texts, tokenizer: Name | Tokenizer | None, options: SurprisalOptions
+) -> Iterator[pd.DataFrame]:
+    source = open_words(texts, options)
+    region = options.region_column and source.table.column(options.region_column)
+    if region and (options.level == "token" or not source.has_word_rows):
+        raise InputError(f"{option('region_column')} needs a table with a word a row, and the word level.")
+
+    chunks = source.chunks()
+    first = next(chunks, None)  # before the model is loaded, so that a fault in the input shows at once
+    if first is None:
+        raise InputError(f"{source.table.name} holds no text.")
+    roles = first.columns.described() if source.has_word_rows else "a text a row"
+    log.info("Reading %s (%s). It starts: %r.", source.table.name, roles, " ".join(first.texts[0][:8]))
+
+    scorer = load_scorer(model, tokenizer, options, options.entropy)
+    corrected = options.boundary_correction and options.level == "word"
+    method = scorer.method() | {"boundary_correction": corrected, "unit": options.unit}
+    method_columns = {f"surprisal_{name}": value for name, value in method.items() if value is not None}
+    separator = options.word_separator if source.has_word_rows else " "  # Running text has its own spaces.
+    with progress(source.count_words, "word") as bar:
+        for chunk in chain([first], chunks):
+            scores = scorer.score(chunk.texts, separator, bar)
+            if options.level == "token":
+                table = _by_token(chunk, scores, scorer, options)
+            elif region:
+                table = _by_region(chunk, scores, scorer, options, region)
+            else:
+                table = _by_word(chunk, scores, scorer, options)
+            yield with_columns(table, method_columns)
 
 
-def with_one_window(models: Iterable[Any], options: Settings) -> Settings:
-    """Options under which all the models read the same window, since a window changes surprisal by itself."""
-    configs = (load_base_config(model, options) if isinstance(model, str | Path) else model.config for model in models)
-    return msgspec.structs.replace(options, window=min(window_size(config, options) for config in configs))
-
-
-def _split_into_words(table: Table, column: str) -> Iterator[pd.DataFrame]:
-    """A row for each word of each text, with the text's other columns. An empty text keeps one row."""
-    index, own_id = table.columns.index(column), table.find(None, ["text_id"], "a table with one such column")
-    rows, ids, words, places = list[Any](), list[int](), list[str](), list[int]()
-
-    def chunk() -> pd.DataFrame:
-        frame = table.typed(table.frame(rows)).drop(columns=column)
-        frame = with_columns(frame, {"text_id": ids}) if own_id is None else frame.rename(columns={own_id: "text_id"})
-        return with_columns(frame, {"position": places, "word": pd.Series(words, dtype=object)})
-
-    for number, row in enumerate(table.rows(), 1):
-        check_length(as_text(row[index]))
-        found = [word for word in as_text(row[index]).split() if visible(word)] or [""]
-        rows += [row] * len(found)
-        ids += [number] * len(found)
-        words += found
-        places += range(1, len(found) + 1)
-        if len(words) >= CHUNK:
-            yield chunk()
-            rows, ids, words, places = [], [], [], []
-    if rows:
-        yield chunk()
-
-
-def measures(text: TextScores, shares: Any, options: SurprisalOptions, noisy: bool, tokens: bool = False) -> Columns:
-    """The output columns for units (tokens, words or regions) that hold these shares of a text's tokens."""
-    corrected = options.boundary_correction and not tokens
-    values = {"surprisal": text.surprisal(shares, corrected)}
-    if noisy:
-        values["surprisal_se"] = text.standard_error(shares, corrected)
+def _measures(text: TextScores, shares: Shares, scorer: Scorer, options: SurprisalOptions) -> Columns:
+    """The output columns for the tokens, words or regions that hold these shares of a text's tokens."""
+    corrected = options.boundary_correction and options.level == "word"
+    nats = {"surprisal": text.surprisal(shares, corrected)}
+    if scorer.noise.present:
+        nats["surprisal_se"] = text.standard_error(shares, corrected)
     if corrected:
-        values["surprisal_uncorrected"] = text.surprisal(shares, False)
-    filled = np.diff(shares.indptr) > 0
+        nats["surprisal_uncorrected"] = text.surprisal(shares, corrected=False)
+    has_tokens = np.diff(shares.indptr) > 0
     if options.entropy:
         shares.sort_indices()
-        for name, edge, after in (("entropy", shares.indptr[:-1], 0), ("next_entropy", shares.indptr[1:] - 1, 1)):
-            values[name] = np.zeros(len(filled))
-            values[name][filled] = text.entropy[text.at[shares.indices[edge[filled]]] + after]
+        first_tokens = shares.indices[shares.indptr[:-1][has_tokens]]
+        last_tokens = shares.indices[shares.indptr[1:][has_tokens] - 1]
+        nats["entropy"] = np.zeros(len(has_tokens))
+        nats["entropy"][has_tokens] = text.entropy[text.row_of_token[first_tokens]]
+        nats["next_entropy"] = np.zeros(len(has_tokens))
+        nats["next_entropy"][has_tokens] = text.entropy[text.row_of_token[last_tokens] + 1]
     unit = math.log(2) if options.unit == "bits" else 1
-    values = {name: np.where(filled, column / unit, np.nan) for name, column in values.items()}
-    return values if tokens else values | {"tokens": shares.sum(1)}
+    columns = {name: np.where(has_tokens, values / unit, np.nan) for name, values in nats.items()}
+    if options.level == "word":
+        columns["tokens"] = shares.sum(1)
+    return columns
 
 
-def concatenated(parts: Iterable[Columns]) -> pd.DataFrame:
+def _joined(parts: Iterable[Columns]) -> Columns:
     parts = list(parts)
-    return pd.DataFrame({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-class _Chunk:
-    """Rows that make up whole texts. `rows` gives each row's index among the words of those texts."""
+def _by_word(chunk: Chunk, scores: Iterator[TextScores], scorer: Scorer, options: SurprisalOptions) -> pd.DataFrame:
+    by_word = _joined(
+        _measures(text, text.word_shares(len(words)), scorer, options)
+        for text, words in zip(scores, chunk.texts, strict=True)
+    )
+    return with_columns(chunk.frame, {name: values[chunk.word_of_row] for name, values in by_word.items()})
 
-    def __init__(
-        self, frame: pd.DataFrame, words: list[list[str]], rows: np.ndarray, options: SurprisalOptions
-    ) -> None:
-        self.frame, self.words, self.rows, self.options = frame.reset_index(drop=True), words, rows, options
-        self.offsets = np.cumsum([0, *map(len, words)])
-        self.first_rows = np.unique(rows, return_index=True)[1]  # of each word
 
-    def table(self, scorer: Scorer, columns: WordColumns, region: str | None, by_word: bool) -> pd.DataFrame:
-        # Running text has its own spaces. Only rows of words need a rule for them.
-        scores = scorer.score(self.words, self.options.word_separator if by_word else " ")
-        if self.options.level == "token":
-            return self._tokens(scorer, scores)
-        if region:
-            return self._regions(scorer, scores, columns, region)
-        values = concatenated(
-            measures(text, text.word_shares(len(words)), self.options, scorer.noisy)
-            for text, words in zip(scores, self.words, strict=True)
-        )
-        return with_columns(self.frame, {name: values[name].to_numpy()[self.rows] for name in values})
+def _by_token(chunk: Chunk, scores: Iterator[TextScores], scorer: Scorer, options: SurprisalOptions) -> pd.DataFrame:
+    parts = []
+    for text, row_of_word in zip(scores, chunk.first_rows(), strict=True):
+        ids = text.aligned.ids
+        each_alone = sparse.csr_array(sparse.identity(len(ids)))
+        tokens = np.array(scorer.tokenizer.convert_ids_to_tokens(ids.tolist()), object)
+        rows = row_of_word[text.aligned.first_word]
+        parts.append({"row": rows, "token": tokens, "token_id": ids, **_measures(text, each_alone, scorer, options)})
+    columns = _joined(parts)
+    return with_columns(chunk.frame.iloc[columns.pop("row")].reset_index(drop=True), columns)
 
-    def _tokens(self, scorer: Scorer, scores: Iterator[TextScores]) -> pd.DataFrame:
-        def columns(text: TextScores, offset: int) -> Columns:
-            ids = text.aligned.ids
-            names = np.array(scorer.tokenizer.convert_ids_to_tokens(ids.tolist()), object)
-            values = measures(text, sparse.csr_array(sparse.identity(len(ids))), self.options, scorer.noisy, True)
-            return {"row": self.first_rows[offset + text.aligned.first], "token": names, "token_id": ids, **values}
 
-        values = concatenated(map(columns, scores, self.offsets))
-        return with_columns(self.frame.iloc[values.pop("row")].reset_index(drop=True), dict(values))
+def _by_region(
+    chunk: Chunk, scores: Iterator[TextScores], scorer: Scorer, options: SurprisalOptions, region: str
+) -> pd.DataFrame:
+    region_of_row = cells_as_text(chunk.frame[region]).to_numpy()
+    first_rows = chunk.first_rows()
+    if (region_of_row != region_of_row[np.concatenate(first_rows)][chunk.word_of_row]).any():
+        raise InputError(f"Rows of the same word have different values in column {region!r}.")
 
-    def _regions(self, scorer: Scorer, scores: Iterator[TextScores], columns: WordColumns, region: str) -> pd.DataFrame:
-        names = cells_as_text(self.frame[region]).to_numpy()
-        if (names != names[self.first_rows][self.rows]).any():
-            raise InputError(f"Rows of the same word have different values in column {region!r}.")
-
-        def sums(text: TextScores, words: list[str], offset: int) -> Columns:
-            rows = self.first_rows[offset : offset + len(words)]
-            codes, _ = pd.factorize(names[rows])
-            members = sparse.csr_array((np.ones(len(words)), (codes, np.arange(len(words)))))
-            joined = pd.Series(words).groupby(codes).agg(lambda part: " ".join(filter(None, part))).to_numpy(object)
-            values = measures(text, members @ text.word_shares(len(words)), self.options, scorer.noisy)
-            return {"row": rows[np.unique(codes, return_index=True)[1]], "words": joined, **values}
-
-        values = concatenated(map(sums, scores, self.words, self.offsets))
-        keys = self.frame.iloc[values.pop("row")][list(dict.fromkeys([*columns.text_id, region]))]
-        return with_columns(keys.reset_index(drop=True), dict(values))
+    parts = []
+    for text, words, row_of_word in zip(scores, chunk.texts, first_rows, strict=True):
+        region_of_word, _ = pd.factorize(region_of_row[row_of_word])
+        members = sparse.csr_array((np.ones(len(words)), (region_of_word, np.arange(len(words)))))
+        first_words = np.unique(region_of_word, return_index=True)[1]
+        phrases = pd.Series(words).groupby(region_of_word).agg(lambda part: " ".join(filter(None, part)))
+        measures = _measures(text, members @ text.word_shares(len(words)), scorer, options)
+        parts.append({"row": row_of_word[first_words], "words": phrases.to_numpy(object), **measures})
+    columns = _joined(parts)
+    keys = list(dict.fromkeys([*chunk.columns.text_id, region]))
+    return with_columns(chunk.frame.iloc[columns.pop("row")][keys].reset_index(drop=True), columns)

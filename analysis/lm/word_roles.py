@@ -7,52 +7,42 @@ from collections.abc import Iterator
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import islice, pairwise
+from typing import NamedTuple
 
 import pandas as pd
 
-from ...errors import InputError
+from ...errors import InputError, option
 from ...tabular.cells import cells_as_text
-from ...tabular.reader import Table, column_key
+from ...tabular.column_names import (
+    CONDITIONS,
+    COUNTERS,
+    LAYOUT_PREFIXES,
+    PARTICIPANT,
+    POSITION,
+    TEXT_ID,
+    WHOLE_STIMULUS,
+    WORD,
+    column_key,
+    is_among,
+)
+from ...tabular.reader import Table
 from ..options import WordTableOptions
 from .word_tables import WordColumns, describe
 
-# Each role's names, in tiers. A later tier counts only if no column has a name from an earlier one.
-WORD = (("word",), ("ia_label",))
-WORD_NAMES = tuple(name for tier in WORD for name in tier)
-TEXT_COLUMNS = ("text", "sentence")
-TEXT_ID = (
-    ("text_id",),
-    ("item", "item_id", "item_nr", "item_number", "story", "story_id", "passage", "passage_id", "text_nr", "doc_id"),
-)
-PARTICIPANT = (
-    ("participant", "participant_id", "subject", "subject_id", "subj", "worker_id"),
-    ("subject_nr", "subj_id", "participant_nr", "pp_nr", "subid", "reader", "reader_id", "recording_session_label"),
-)
-POSITION = (
-    *("word_number", "word_nr", "word_num", "word_no", "word_index", "word_idx", "word_pos", "word_position"),
-    *("zone", "wnum", "ianum", "ia_id"),
-)
-CONDITION = ("condition", "cond")
-LAYOUT = ("line", "page", "screen", "region")  # These cut a text without ending it.
 SHORTEST_TEXT = 3  # Shorter runs of rows are no sign of a text.
-_TRUST = "If the rows are right as they stand, pass --trust-row-order."
 
 
 def named_roles(table: Table, options: WordTableOptions, needs_word: bool = True) -> WordColumns:
     """The roles that the options and the columns' names give."""
-    word = _find(table, options.word_column, WORD, "--word-column")
-    if needs_word and word is None:
-        table.require(None, WORD[0], "--word-column")
-    text_id = [table.require(name, [], "--text-id-column") for name in options.text_id_column]
-    if not text_id and (usual := _find(table, None, TEXT_ID, "--text-id-column")):
+    text_id = [table.column(name) for name in options.text_id_column]
+    if not text_id and (usual := table.find(TEXT_ID)):
         text_id = [usual]
-    position = table.find(options.position_column, ["position"], "--position-column")
-    participant = _find(table, options.participant_column, PARTICIPANT, "--participant-column")
-    return WordColumns(word, text_id, position, participant)
-
-
-def _find(table: Table, chosen: str | None, tiers: tuple[tuple[str, ...], ...], option: str) -> str | None:
-    return next(filter(None, (table.find(chosen, names, option) for names in tiers)), None)
+    return WordColumns(
+        word=table.require(WORD, options.word_column) if needs_word else table.find(WORD, options.word_column),
+        text_id=text_id,
+        position=table.find(POSITION, options.position_column),
+        participant=table.find(PARTICIPANT, options.participant_column),
+    )
 
 
 def checked_roles(columns: WordColumns, rows: pd.DataFrame, options: WordTableOptions) -> WordColumns:
@@ -63,58 +53,91 @@ def checked_roles(columns: WordColumns, rows: pd.DataFrame, options: WordTableOp
         return columns
     if not options.text_id_column:
         columns = _with_condition(columns, rows)
-    if columns.position is not None:
+    if columns.position is not None and columns.text_id:
         return columns
-    rows = rows.reset_index(drop=True)
-    texts = columns.text_names(rows)
-    words = pd.Series("", rows.index) if columns.word is None else cells_as_text(rows[columns.word])
-    others = {name: rows[name].astype(str).fillna("") for name in rows if name not in (columns.word, *columns.text_id)}
-    is_guessed = columns.text_id and not options.text_id_column and column_key(columns.text_id[0]) != "textid"
-    if is_guessed and len(rows) > 1 and words.groupby(texts).nunique().max() == 1 and columns.word is not None:
-        raise InputError(
-            f"Column {columns.text_id[0]!r} makes each word a text of its own, without context. If that is meant, "
-            "name it with --text-id-column. Otherwise name the texts' column, or add one called text_id."
-        )
-    columns = _named_counter(columns, others, texts, words) or columns
+    return _checked_order(columns, rows.reset_index(drop=True), options)
+
+
+class _Rows(NamedTuple):
+    """A table's cells as text."""
+
+    texts: pd.Series  # the name of each row's text
+    words: pd.Series
+    others: dict[str, pd.Series]  # the columns that have no role yet
+
+
+def _checked_order(columns: WordColumns, frame: pd.DataFrame, options: WordTableOptions) -> WordColumns:
+    """For a table that lacks a position or a text id: look for a column that counts the words, or that ends texts."""
+    has_role = (columns.word, *columns.text_id)
+    rows = _Rows(
+        texts=columns.text_names(frame),
+        words=pd.Series("", frame.index) if columns.word is None else cells_as_text(frame[columns.word]),
+        others={name: frame[name].astype(str).fillna("") for name in frame if name not in has_role},
+    )
+    if columns.position is None:
+        columns = _with_counter(columns, rows)
     if columns.word is None:
         return columns
+    if columns.text_id and not options.text_id_column and is_among(columns.text_id[0], TEXT_ID.rarer_names):
+        _refuse_texts_of_one_word(columns.text_id[0], rows)
     if columns.position is None:
-        _refuse_another_order(others, texts, words)
-    else:  # Take each word once, in the order of its text.
-        places = pd.DataFrame({"text": texts, "place": columns.positions(rows)})
-        order = places.drop_duplicates().sort_values(["text", "place"]).index
-        others = {
-            name: cells[order] for name, cells in others.items() if name not in (columns.participant, columns.position)
-        }
-        texts, words = texts[order], words[order]
-    _refuse_hidden_texts(columns, others, texts, words)
+        _refuse_another_order(rows)
+    else:
+        rows = _each_word_once(rows, columns, columns.positions(frame))
+    _refuse_hidden_texts(columns, rows)
     return columns
+
+
+def _each_word_once(rows: _Rows, columns: WordColumns, positions: pd.Series) -> _Rows:
+    """One row for each word, in the order of its text."""
+    order = (
+        pd.DataFrame({"text": rows.texts, "place": positions}).drop_duplicates().sort_values(["text", "place"]).index
+    )
+    has_role = (columns.participant, columns.position)
+    others = {name: cells[order] for name, cells in rows.others.items() if name not in has_role}
+    return _Rows(rows.texts[order], rows.words[order], others)
+
+
+def _or_trust() -> str:
+    return f"If the rows are right as they stand, pass {option('trust_row_order', True)}."
+
+
+def _refuse_texts_of_one_word(text_id: str, rows: _Rows) -> None:
+    if len(rows.words) > 1 and rows.words.groupby(rows.texts).nunique().max() == 1:
+        raise InputError(
+            f"Column {text_id!r} makes each word a text of its own, without context. If that is meant, "
+            f"name it with {option('text_id_column')}. Otherwise name the texts' column, or add one called text_id."
+        )
 
 
 def _refuse_missing_words(rows: pd.DataFrame, word: str) -> None:
     """`NA` is a word, unless another column of words has a real one there, as in Provo."""
     lacking = cells_as_text(rows[word]).isin(["", "NA"])
-    for name in (name for name in rows if column_key(name) in map(column_key, WORD_NAMES)):
-        if not cells_as_text(rows[name][lacking]).isin(["", "NA"]).all():
-            raise InputError(f"Column {word!r} lacks words that column {name!r} has. Choose one with --word-column.")
+    for name in rows:
+        if is_among(name, tuple(WORD.candidates())) and not cells_as_text(rows[name][lacking]).isin(["", "NA"]).all():
+            raise InputError(
+                f"Column {word!r} lacks words that column {name!r} has. Choose one with {option('word_column')}."
+            )
 
 
 def _with_condition(columns: WordColumns, rows: pd.DataFrame) -> WordColumns:
     """A condition is part of a text's identity if one place holds different words under different conditions."""
-    conditions = [name for name in rows if column_key(name) in CONDITION and name not in columns.text_id]
+    conditions = [name for name in rows if is_among(name, CONDITIONS) and name not in columns.text_id]
     counters = [columns.position] if columns.position else list(filter(_has_counter_name, rows))
     if len(conditions) != 1 or not counters or columns.word is None:
         return columns
     finer = replace(columns, text_id=[*columns.text_id, *conditions])
-    cells, words = cells_as_text(rows[counters[0]]), cells_as_text(rows[columns.word])
+    cells = cells_as_text(rows[counters[0]])
+    words = cells_as_text(rows[columns.word])
     if _places(cells, columns.text_names(rows), words) is not None:
         return columns
-    places = _places(cells, texts := finer.text_names(rows), words)
+    texts = finer.text_names(rows)
+    places = _places(cells, texts, words)
     return finer if places is not None and places.groupby(texts).min().isin([0, 1]).all() else columns
 
 
 def _has_counter_name(name: str) -> bool:
-    return column_key(name) in map(column_key, POSITION)
+    return is_among(name, COUNTERS)
 
 
 def _places(cells: pd.Series, texts: pd.Series, words: pd.Series) -> pd.Series | None:
@@ -136,32 +159,31 @@ def _runs_through(places: pd.Series, texts: pd.Series) -> bool:
     return texts.nunique() > 1 and is_one_count and _has_no_gaps(places, texts)
 
 
-def _named_counter(
-    columns: WordColumns, others: dict[str, pd.Series], texts: pd.Series, words: pd.Series
-) -> WordColumns | None:
+def _with_counter(columns: WordColumns, rows: _Rows) -> WordColumns:
     """The roles with a column of a usual name as the position, if one does count the words."""
+    texts, words, others = rows
     named = {name: _places(cells, texts, words) for name, cells in others.items() if _has_counter_name(name)}
     counters = {name: places for name, places in named.items() if places is not None}
     if not counters:
-        return None
+        return columns
     (name, places), *rivals = counters.items()
     for rival, theirs in rivals:
         if not places.groupby(texts).rank("dense").equals(theirs.groupby(texts).rank("dense")):
-            raise InputError(f"Columns {name!r} and {rival!r} order the words differently. Pass --position-column.")
+            raise InputError(
+                f"Columns {name!r} and {rival!r} order the words differently. Pass {option('position_column')}."
+            )
     return replace(columns, position=name, counts_through=_runs_through(places, texts))
 
 
-def _refuse_another_order(others: dict[str, pd.Series], texts: pd.Series, words: pd.Series) -> None:
+def _refuse_another_order(rows: _Rows) -> None:
     """Without a position, the order of the rows must be that of the words."""
-    remedy = f"Name the column of each word's place in its text with --position-column. {_TRUST}"
+    texts, words, others = rows
+    remedy = f"Name the column of each word's place in its text with {option('position_column')}. {_or_trust()}"
     same_text = texts == texts.shift()
     for name, cells in others.items():
-        places = _places(cells, texts, words)
-        if places is None or not _has_no_gaps(places, texts):
-            continue
-        counts = places.groupby(texts).min().isin([0, 1]).all() or _runs_through(places, texts)
-        is_vocabulary = (places - places.min() == pd.factorize(words)[0]).all()  # each new word gets the next number
-        if counts and not is_vocabulary and places.nunique() >= SHORTEST_TEXT and (places.diff()[same_text] != 1).any():
+        steps = pd.to_numeric(cells, errors="coerce").diff().dropna()
+        belies_its_name = _has_counter_name(name) and texts.nunique() == 1 and (steps != 1).mean() > 0.5
+        if belies_its_name or _counts_in_another_order(cells, texts, words) or _is_a_shuffled_counter(cells):
             raise InputError(f"Column {name!r} seems to count the words, and the rows are not in its order. {remedy}")
 
     if (~same_text).sum() > texts.nunique():
@@ -179,13 +201,37 @@ def _refuse_another_order(others: dict[str, pd.Series], texts: pd.Series, words:
             raise InputError(f"The rows seem to be sorted by word. {remedy}")
 
 
-def _refuse_hidden_texts(
-    columns: WordColumns, others: dict[str, pd.Series], texts: pd.Series, words: pd.Series
-) -> None:
+def _counts_in_another_order(cells: pd.Series, texts: pd.Series, words: pd.Series) -> bool:
+    places = _places(cells, texts, words)
+    if places is None or not _has_no_gaps(places, texts) or places.nunique() < SHORTEST_TEXT:
+        return False
+    counts = places.groupby(texts).min().isin([0, 1]).all() or _runs_through(places, texts)
+    is_vocabulary = (places - places.min() == pd.factorize(words)[0]).all()  # Each new word gets the next number.
+    is_out_of_order = (places.diff()[texts == texts.shift()] != 1).any()
+    return counts and not is_vocabulary and is_out_of_order
+
+
+def _is_a_shuffled_counter(cells: pd.Series) -> bool:
+    """This needs no text ids: every text has a first, a second and a third word, so those are equally common."""
+    places = pd.to_numeric(cells, errors="coerce")
+    if places.isna().any() or places.min() not in (0, 1):
+        return False
+    rows_at = places.value_counts().sort_index()
+    is_counter = (
+        len(rows_at) > SHORTEST_TEXT
+        and (rows_at.index == range(int(places.min()), int(places.min()) + len(rows_at))).all()
+        and rows_at.is_monotonic_decreasing
+        and rows_at.iloc[0] == rows_at.iloc[SHORTEST_TEXT - 1] > 1
+    )
+    return is_counter and places.diff().isin([0, 1]).mean() < 0.5
+
+
+def _refuse_hidden_texts(columns: WordColumns, rows: _Rows) -> None:
     """A column may cut the words into passages that are texts of their own, such as the conditions of an item."""
+    texts, words, others = rows
     new_text = texts != texts.shift()
     for name, cells in others.items():
-        if column_key(name).startswith(LAYOUT):
+        if column_key(name).startswith(LAYOUT_PREFIXES):
             continue
         is_counter = _has_counter_name(name)
         changes = pd.to_numeric(cells, errors="coerce").diff() <= 0 if is_counter else cells != cells.shift()
@@ -193,11 +239,12 @@ def _refuse_hidden_texts(
         if passage.max() == new_text.sum() or passage.value_counts().median() < SHORTEST_TEXT:
             continue
         may_identify = is_counter or passage.max() == len(set(zip(texts, cells, strict=True)))  # no value comes back
-        is_condition = column_key(name) in CONDITION
+        is_condition = is_among(name, CONDITIONS)
         if may_identify and (is_condition or not columns.text_id or _are_versions(passage, texts, words)):
             raise InputError(
                 f"Column {name!r} cuts {'a text' if columns.text_id else 'the rows'} into passages that may be texts "
-                f"of their own. Name all the columns that identify a text with --text-id-column. {_TRUST}"
+                f"of their own. Name all the columns that identify a text with {option('text_id_column')}. "
+                f"{_or_trust()}"
             )
 
 
@@ -213,13 +260,14 @@ def _are_versions(passage: pd.Series, texts: pd.Series, words: pd.Series) -> boo
     return bool(pd.Series(islice(likeness(), 200)).median() >= 0.5)
 
 
-def refuse_one_word_of_each_sentence(table: Table, rows: pd.DataFrame, word: str) -> None:
+def refuse_one_word_of_each_sentence(rows: pd.DataFrame, word: str) -> None:
     """Beside a column of sentences, a `word` column may hold each sentence's critical word and not all its words."""
-    for name in (name for name in table.columns if column_key(name) in (*TEXT_COLUMNS, "stimulus")):
+    for name in [name for name in rows if is_among(name, WHOLE_STIMULUS)]:
         words_given = cells_as_text(rows[word]).groupby(cells_as_text(rows[name])).nunique()
         words_there = [max(len(set(text.split())), 1) for text in words_given.index]
         if (words_given / words_there).median() < 0.5:
             raise InputError(
                 f"Column {word!r} holds only some of the words of column {name!r}, so they would lack their context. "
-                f"Pass --text-column {name} to score the sentences, or --word-column {word} to score the rows alone."
+                f"Pass {option('text_column', name)} to score the sentences, or {option('word_column', word)} to score "
+                "the rows alone."
             )

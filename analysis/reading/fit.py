@@ -4,21 +4,35 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ...common.messages import log
-from ...errors import InputError
+from ...common.allocator import reusing_memory
+from ...common.messages import log, progress
+from ...common.options import takes_keywords
+from ...errors import InputError, option
 from ...tabular.reader import Source
 from ...tabular.writer import with_columns
 from ..options import LANGUAGE_MODEL_OPTIONS, ReadingTimeOptions
 from ..significance import holm
 from .data import ReadingData
+from .predictors import Predictors
 from .regression import Regression, clustered_mean
 
-_COMPARISON_COLUMNS = ["time_column", "model", "against", "difference", "low", "high", "p_value", "p_holm"]
+
+class Comparison(NamedTuple):
+    """ΔLL(model) − ΔLL(against), with its 95% interval and its two-sided test."""
+
+    time_column: str
+    model: str
+    against: str
+    difference: float
+    low: float
+    high: float
+    p_value: float
+    p_holm: float
 
 
 @dataclass
@@ -38,101 +52,146 @@ class ReadingFit:
     predictors: pd.DataFrame
 
 
+@takes_keywords(ReadingTimeOptions)
 def reading_times(
-    models: str | Path | Sequence[str | Path] | Mapping[str, Any], data: Source, **options: Any
+    models: str | Path | Sequence[str | Path] | Mapping[str, Any], data: Source, *, options: ReadingTimeOptions
 ) -> ReadingFit:
     """Compare language models on a table of reading times, with word means or with a row a participant and word.
 
-    `models` are names, or a mapping from labels to names or loaded models. The keywords are the fields of
-    `ReadingTimeOptions`.
+    `models` are names, or a mapping from labels to names or loaded models.
     """
-    settings = ReadingTimeOptions.parse(options)
-    models = [models] if isinstance(models, str | Path) else models
-    named = list(models.items()) if isinstance(models, Mapping) else [(str(model), model) for model in models]
-    if not named and not settings.surprisal_column:
-        raise InputError("Name a model, or a column of ready surprisals with --surprisal-column.")
-    if not named:
-        settings.refuse([*LANGUAGE_MODEL_OPTIONS, "word_separator", "revision", "device", "dtype"], "without a model")
-    names = [*settings.surprisal_column, *(name for name, _ in named)]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"{twice[0]} is given twice.")
-    reading = ReadingData(data, settings, needs_context=bool(named))
-    methods = _add_surprisals(reading, dict(named)) if named else {}
+    named = _by_name(models, options)
+    reading = ReadingData(data, options, needs_context=bool(named))
+    predictors = Predictors(reading)
+    methods = _score(reading, named) if named else {}
+    predictors.add_surprisals()
 
-    baseline = reading.baseline()
-    surprisals = {name: reading.lagged(f"surprisal_{name}") for name in reading.surprisals}
-    predictors = pd.concat([baseline, *surprisals.values()], axis=1)
-    results, comparisons, exclusions, included = [], [], [], {}
+    results = []
+    comparisons = []
+    exclusions = []
+    included = {}
     for column, times in reading.times.items():
         kept = np.ones(len(times), bool)
-        for reason, dropped in reading.exclusions(times, predictors):
-            exclusions.append({"time_column": column, "reason": reason, "rows": int((kept & dropped).sum())})
-            log.info("Excluded from %s, %s: %s rows.", column, reason, f"{exclusions[-1]['rows']:,}")
-            kept &= ~dropped
-        fits, tests = _fit(reading, times[kept], kept, baseline, surprisals)
-        for fit in fits:
-            name = fit.pop("model")
-            results.append({"model": name, "time_column": column, **fit, **methods.get(name, {})})
-        comparisons += [[column, *test] for test in tests]
+        for reason, drops in predictors.exclusions(times):
+            rows = int((kept & drops).sum())
+            exclusions.append({"time_column": column, "reason": reason, "rows": rows})
+            if rows:
+                log.info("Excluded from %s, %s: %s rows.", column, reason, f"{rows:,}")
+            kept &= ~drops
         included[f"included_{column}"] = kept
-    table = with_columns(reading.table.typed(reading.frame).assign(**reading.times), {**predictors, **included})
+        contest = _Contest(predictors, column, kept)
+        results += [contest.result(name) | methods.get(name, {}) for name in reading.surprisals]
+        comparisons += contest.comparisons()
+
+    rows_with_times = reading.table.typed(reading.frame).assign(**reading.times)
     return ReadingFit(
-        pd.DataFrame(results), pd.DataFrame(comparisons, columns=_COMPARISON_COLUMNS), pd.DataFrame(exclusions), table
+        results=pd.DataFrame(results),
+        comparisons=pd.DataFrame(comparisons, columns=Comparison._fields),
+        exclusions=pd.DataFrame(exclusions),
+        predictors=with_columns(rows_with_times, {**predictors.all(), **included}),
     )
 
 
-def _add_surprisals(reading: ReadingData, models: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Score the texts with each model, and return how that was done."""
-    from ..lm.surprisal_tables import load_scorer, with_one_window  # ready surprisals need no torch
+def _by_name(models: Any, options: ReadingTimeOptions) -> dict[str, Any]:
+    if isinstance(models, str | Path):
+        models = [models]
+    named = list(models.items()) if isinstance(models, Mapping) else [(str(model), model) for model in models]
+    names = [*options.surprisal_column, *(name for name, _ in named)]
+    if not names:
+        raise InputError(f"Name a model, or a column of ready surprisals with {option('surprisal_column')}.")
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"{name} is given twice.")
+    if not named:
+        options.refuse([*LANGUAGE_MODEL_OPTIONS, "word_separator", "revision", "device", "dtype"], "without a model")
+    return dict(named)
 
-    options, methods = with_one_window(models.values(), reading.options), {}
+
+@reusing_memory()
+def _score(reading: ReadingData, models: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Add each model's surprisals to the reading data, and return how each was scored."""
+    from ..lm.models import load_scorer, with_one_window  # Ready surprisals need no torch.
+
+    options = with_one_window(models.values(), reading.options)
+    methods = {}
     for name, model in models.items():
         scorer = load_scorer(model, None, options)
-        scores = zip(scorer.score(reading.texts, options.word_separator), reading.texts, strict=True)
-        bits = [text.word_bits(len(words), options.boundary_correction) for text, words in scores]
+        with progress(sum(map(len, reading.texts)), "word") as bar:
+            bits = [
+                text.word_bits(len(words), options.boundary_correction)
+                for text, words in zip(
+                    scorer.score(reading.texts, options.word_separator, bar), reading.texts, strict=True
+                )
+            ]
         reading.add_surprisal(name, np.concatenate(bits))
         methods[name] = {field: value for field, value in scorer.method().items() if field != "model"}
-        del scorer, scores  # or two models would be in memory at once
+        del scorer  # or two models would be in memory at once
     return methods
 
 
-def _fit(
-    reading: ReadingData,
-    times: np.ndarray,
-    kept: np.ndarray,
-    baseline: pd.DataFrame,
-    surprisals: dict[str, pd.DataFrame],
-) -> tuple[list[dict[str, Any]], list[list[Any]]]:
-    """Each model's fit and each pair's test, all on the same rows and folds."""
-    options, words, lags = reading.options, reading.word_of_row[kept], reading.lags + 1
-    units = np.unique(reading.words.text[words] if options.fold_by == "text" else words, return_inverse=True)[1]
-    count, distinct = len(set(units)), len(set(words))
-    if distinct < 2 * (baseline.shape[1] + lags + 1) or times.min() == times.max():
-        raise InputError(
-            f"The {distinct} words left after the exclusions are too few, or their times are all the same."
-        )
-    if count < options.folds:
-        raise InputError(
-            f"{options.folds} folds need as many {options.fold_by}s, and there are {count}. Lower --folds."
-        )
-    folds = (np.random.default_rng(options.seed).permutation(count) % options.folds)[units]
-    participants = np.unique(reading.participants[kept], return_inverse=True)[1]
-    outcome, to_ms = (np.log(times), times.mean()) if reading.log_times else (times, 1.0)
+class _Contest:
+    """Every model's regression on one time column, all on the same rows and folds."""
 
-    base = baseline.to_numpy(float)[kept]
-    base_likelihood = Regression(base, outcome, participants).held_out_likelihood(folds)
-    fits, gains = [], {}
-    for name, columns in surprisals.items():
-        regression = Regression(np.hstack([base, columns.to_numpy(float)[kept]]), outcome, participants)
-        gains[name] = regression.held_out_likelihood(folds) - base_likelihood
-        gain, (slopes, error) = clustered_mean(gains[name], units), regression.slopes(lags, units)
-        fits.append(
-            {"model": name, "rows": len(times), "delta_ll": gain.mean, "delta_ll_low": gain.low}
-            | {"delta_ll_high": gain.high, "p_value": gain.p_greater}
-            | {"slope_sum": slopes.sum() * to_ms, "slope_sum_se": error * to_ms}
-            | {f"slope_lag{lag}": slope * to_ms for lag, slope in enumerate(slopes)}
-        )
-    pairs = {pair: clustered_mean(gains[pair[0]] - gains[pair[1]], units) for pair in combinations(gains, 2)}
-    corrected = holm([test.p_two_sided for test in pairs.values()])
-    tests = [[*pair, *test[:3], test.p_two_sided, p] for (pair, test), p in zip(pairs.items(), corrected, strict=True)]
-    return fits, tests
+    def __init__(self, predictors: Predictors, column: str, kept: np.ndarray) -> None:
+        reading = predictors.reading
+        options = reading.options
+        self.column = column
+        self.lags = reading.lags + 1  # counting lag 0
+        times = reading.times[column][kept]
+        words = reading.word_of_row[kept]
+        baseline = predictors.baseline.to_numpy(float)[kept]
+        distinct_words = len(set(words))
+        if distinct_words < 2 * (baseline.shape[1] + self.lags + 1) or times.min() == times.max():
+            raise InputError(
+                f"The {distinct_words} words left after the exclusions are too few, or their times are all the same."
+            )
+
+        # The unit of the folds and of the tests: all the rows of a word, or of a text.
+        self.units = _counted_from_0(reading.words.text[words] if options.fold_by == "text" else words)
+        unit_count = self.units.max() + 1
+        if unit_count < options.folds:
+            raise InputError(
+                f"{options.folds} folds need as many {options.fold_by}s, and there are {unit_count}. "
+                f"Lower {option('folds')}."
+            )
+        folds = (np.random.default_rng(options.seed).permutation(unit_count) % options.folds)[self.units]
+
+        participants = _counted_from_0(reading.participants[kept])
+        outcome = np.log(times) if reading.log_times else times
+        self.to_ms = times.mean() if reading.log_times else 1.0  # A slope on log times is taken at the mean time.
+        base_likelihood = Regression(baseline, outcome, participants).held_out_likelihood(folds)
+        self.gains = {}  # in log-likelihood, for each row
+        self.slopes = {}
+        for name, surprisals in predictors.surprisals.items():
+            regression = Regression(np.hstack([baseline, surprisals.to_numpy(float)[kept]]), outcome, participants)
+            self.gains[name] = regression.held_out_likelihood(folds) - base_likelihood
+            self.slopes[name] = regression.slopes(self.lags, self.units)
+
+    def result(self, name: str) -> dict[str, Any]:
+        gain = clustered_mean(self.gains[name], self.units)
+        slopes, error_of_sum = self.slopes[name]
+        return {
+            "model": name,
+            "time_column": self.column,
+            "rows": len(self.units),
+            "delta_ll": gain.mean,
+            "delta_ll_low": gain.low,
+            "delta_ll_high": gain.high,
+            "p_value": gain.p_greater,
+            "slope_sum": slopes.sum() * self.to_ms,
+            "slope_sum_se": error_of_sum * self.to_ms,
+            **{f"slope_lag{lag}": slope * self.to_ms for lag, slope in enumerate(slopes)},
+        }
+
+    def comparisons(self) -> list[Comparison]:
+        pairs = list(combinations(self.gains, 2))
+        tests = [clustered_mean(self.gains[model] - self.gains[against], self.units) for model, against in pairs]
+        corrected = holm([test.p_two_sided for test in tests])
+        return [
+            Comparison(self.column, model, against, test.mean, test.low, test.high, test.p_two_sided, p_holm)
+            for (model, against), test, p_holm in zip(pairs, tests, corrected, strict=True)
+        ]
+
+
+def _counted_from_0(values: np.ndarray | pd.Series) -> np.ndarray:
+    return np.unique(values, return_inverse=True)[1]

@@ -2,24 +2,28 @@
 
 import string
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ...common.messages import log
-from ...errors import InputError
+from ...errors import InputError, option
 from ...tabular.cells import MISSING, cells_as_text, numbers
+from ...tabular.column_names import FIRST_FIXATION
 from ...tabular.reader import Table
 from ..options import ReadingTimeOptions
 
-FIRST_FIXATION_COLUMNS = ("ia_first_fixation_duration", "first_fixation_duration", "first_fixation", "ffd")
 FIRST_FIXATION_MS = (100, 2000)
 MAZE_MS = (100, 3000)
 MOST_BITS = 25
 _RIGHT = ("1", "true", "t", "yes", "y", "correct")
 _WRONG = ("0", "false", "f", "no", "n", "incorrect", "wrong")
 
-Exclusion = tuple[str, np.ndarray]  # a reason, and whether it drops each row
+
+class Exclusion(NamedTuple):
+    reason: str
+    drops: np.ndarray  # whether it drops each row
 
 
 def before_lags(
@@ -27,23 +31,25 @@ def before_lags(
 ) -> Iterator[Exclusion]:
     """The exclusions that come before the lags are taken. `words` and `times` are those of each row."""
     punctuation = set(string.punctuation)
-    yield "ASCII punctuation", np.array([not punctuation.isdisjoint(word) for word in words])
-    yield "no time in any column", times.isna().all(axis=1).to_numpy()
+    yield Exclusion("ASCII punctuation", np.array([not punctuation.isdisjoint(word) for word in words]))
+    yield Exclusion("no time in any column", times.isna().all(axis=1).to_numpy())
 
-    first_fixation = table.find(options.first_fixation_column, FIRST_FIXATION_COLUMNS, "--first-fixation-column")
+    first_fixation = table.find(FIRST_FIXATION, options.first_fixation_column)
     if first_fixation is not None:
         low, high = FIRST_FIXATION_MS
         durations = numbers(rows[first_fixation], options.decimal)
-        yield f"first fixation not within {low} to {high} ms", ~durations.between(low, high).to_numpy()
+        yield Exclusion(f"first fixation not within {low} to {high} ms", ~durations.between(low, high).to_numpy())
     if options.maze_correct_column is not None:
         low, high = MAZE_MS
-        answers = rows[table.require(options.maze_correct_column, [], "--maze-correct-column")]
-        yield "wrong Maze answer", ~_is_right(answers)
-        yield f"Maze time not within {low} to {high} ms", ((times < low) | (times > high)).any(axis=1).to_numpy()
+        answers = rows[table.column(options.maze_correct_column)]
+        yield Exclusion("wrong Maze answer", ~_is_right(answers))
+        yield Exclusion(
+            f"Maze time not within {low} to {high} ms", ((times < low) | (times > high)).any(axis=1).to_numpy()
+        )
     elif first_fixation is None:
         log.info(
-            "The paper sets no limits on self-paced times. For eye tracking pass --first-fixation-column, "
-            "and for a Maze --maze-correct-column."
+            f"The paper sets no limits on self-paced times. For eye tracking pass {option('first_fixation_column')}, "
+            f"and for a Maze {option('maze_correct_column')}."
         )
 
 
@@ -57,4 +63,4 @@ def _is_right(answers: pd.Series) -> np.ndarray:
 
 def after_lags(bits: pd.DataFrame) -> Exclusion:
     """Given each row's surprisal under each model that is compared."""
-    return f"surprisal above {MOST_BITS} bits", (bits > MOST_BITS).any(axis=1).to_numpy()
+    return Exclusion(f"surprisal above {MOST_BITS} bits", (bits > MOST_BITS).any(axis=1).to_numpy())

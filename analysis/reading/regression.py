@@ -19,9 +19,11 @@ class Estimate(NamedTuple):
 
 def clustered_mean(values: np.ndarray, units: np.ndarray) -> Estimate:
     """The mean over rows, with the error that comes from the units. With a row a unit this is the t test."""
-    mean, count = values.mean(), units.max() + 1
+    mean = values.mean()
+    count = units.max() + 1
     error = np.sqrt((np.bincount(units, values - mean) ** 2).sum() * count / (count - 1)) / len(values)
-    t, margin = mean / error if error else 0.0, error * stats.t.ppf(0.975, count - 1)
+    t = mean / error if error else 0.0
+    margin = error * stats.t.ppf(0.975, count - 1)
     return Estimate(mean, mean - margin, mean + margin, stats.t.sf(t, count - 1), 2 * stats.t.sf(abs(t), count - 1))
 
 
@@ -34,15 +36,15 @@ class Regression:
         self.scales = spread[self.varies]
         standard = (predictors - predictors.mean(0))[:, self.varies] / self.scales
         self.data = np.column_stack([np.ones(len(times)), standard, times - times.mean()])  # [X, y]
-        self.participants, self.ratio = participants, 0.0
+        self.participants = participants
         self.members = sparse.csc_array((np.ones(len(times)), (participants, np.arange(len(times)))))
-        if participants.max() > 0:
-            self.ratio = self._variance_ratio()
+        self.ratio = self._variance_ratio() if participants.max() > 0 else 0.0
 
     def _variance_ratio(self) -> float:
         """The intercepts' variance over the residual variance. It only sets their shrinkage, so all folds share it."""
-        x, y = self.data[:, :-1], self.data[:, -1]
-        basis, weights = np.linalg.eigh(x.T @ x)[::-1]
+        x = self.data[:, :-1]
+        y = self.data[:, -1]
+        weights, basis = np.linalg.eigh(x.T @ x)
         independent = x @ basis[:, weights > 1e-9 * weights.max()]  # predictors may be collinear
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # statsmodels warns of any variance below 0.01, which log times often have
@@ -50,15 +52,21 @@ class Regression:
             return float(np.asarray(model.fit(reml=False, method="powell").cov_re_unscaled)[0, 0])
 
     def held_out_likelihood(self, folds: np.ndarray) -> np.ndarray:
-        """Each row's Gaussian log-likelihood under the fit to the other folds, given the fitted intercepts."""
-        gram, sums, likelihood = self.data.T @ self.data, self.members @ self.data, np.empty(len(folds))
+        """Each row's Gaussian log-likelihood under the fit to the other folds, given the fitted intercepts.
+
+        A fit needs only sums of products, so each fold's are those of all rows minus those of its own.
+        """
+        gram = self.data.T @ self.data
+        sums = self.members @ self.data
+        likelihood = np.empty(len(folds))
         for fold in range(folds.max() + 1):
             rows = np.flatnonzero(folds == fold)
             test = self.data[rows]
             totals = sums - self.members[:, rows] @ test  # of each participant; column 0 counts their rows
             shrinkage = self.ratio / (1 + self.ratio * totals[:, 0])
             products = gram - test.T @ test - totals.T @ (shrinkage[:, None] * totals)  # [X, y]ᵀ V⁻¹ [X, y]
-            residual = np.append(-np.linalg.lstsq(products[:-1, :-1], products[:-1, -1], rcond=1e-10)[0], 1)
+            slopes = np.linalg.lstsq(products[:-1, :-1], products[:-1, -1], rcond=1e-10)[0]
+            residual = np.append(-slopes, 1)  # [X, y] times this is y − Xβ
             variance = residual @ products @ residual / totals[:, 0].sum()
             errors = test @ residual - (shrinkage * (totals @ residual))[self.participants[rows]]
             likelihood[rows] = -(errors**2 / variance + np.log(2 * np.pi * variance)) / 2
@@ -69,6 +77,7 @@ class Regression:
         if not self.varies[-count:].all():
             return np.full(count, np.nan), np.nan
         sums = self.members @ self.data
+        # Taking this much of each participant's sums from their rows leaves independent errors.
         pull = (1 - (1 + self.ratio * sums[:, :1]) ** -0.5) / sums[:, :1]
         whitened = self.data - (pull * sums)[self.participants]
         fit = OLS(whitened[:, -1], whitened[:, :-1]).fit(cov_type="cluster", cov_kwds={"groups": units})

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -53,7 +54,7 @@ class Report:
         from matplotlib.figure import Figure
 
         columns = min(len(titles), max(1, int(10.5 // size[0])))
-        rows = -(-len(titles) // columns)
+        rows = math.ceil(len(titles) / columns)
         with matplotlib.rc_context(_STYLE):
             figure = Figure((size[0] * columns + 0.4, size[1] * rows), layout="constrained")
             axes = figure.subplots(rows, columns, squeeze=False, **shared).ravel()
@@ -62,7 +63,8 @@ class Report:
             for spare in axes[len(titles) :]:
                 spare.remove()
             yield axes[: len(titles)]
-            figure.savefig(image := io.BytesIO(), format="png", dpi=150)
+            image = io.BytesIO()
+            figure.savefig(image, format="png", dpi=150)
         self.files[f"{name}.png"] = image.getvalue()
         encoded = base64.b64encode(image.getvalue()).decode()
         self.blocks.append({"kind": "figure", "name": name, "image": encoded, "width": figure.get_figwidth() * 96})
@@ -73,9 +75,7 @@ class Report:
         self.blocks.append({"kind": "coloured", "caption": caption, "spans": spans})
 
     def html(self) -> str:
-        environment = jinja2.Environment(
-            loader=jinja2.PackageLoader("cogformers.analysis.report", "."), autoescape=True
-        )
+        environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
         environment.filters["shown"] = shown
         return environment.get_template("report.html.jinja").render(title=self.title, blocks=self.blocks)
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from ...tabular.markup import latex_table, markdown_table
 from ..significance import ALPHA
-from .inspection import decay_maps
+from .language_models import decay_maps
 from .page import Report
 
 
@@ -19,12 +19,13 @@ def write_study_report(
     runs: pd.DataFrame,
     contrasts: pd.DataFrame,
     metrics: Sequence[str],
-    decay: Mapping[Any, Any],
+    decay: Mapping[Any, list[list[float]]],
     test: str,
-    inputs: Sequence[Any],
+    inputs: Sequence[str | Path],
 ) -> Path:
     """Write the report and its tables. `decay` has θ for each (data set, condition, seed) that has one."""
-    report, done = Report("Study results"), runs[runs.status == "done"]
+    report = Report("Study results")
+    done = runs[runs.status == "done"]
     report.table("runs", runs, show=False)
     report.table("contrasts", contrasts, show=False)
     if len(done) < len(runs):
@@ -33,15 +34,14 @@ def write_study_report(
     groups = done.groupby(["dataset", "condition"], sort=False)
     summary = groups.size().rename("seeds").to_frame()
     for metric in metrics:
-        summary[metric], summary[f"{metric}_sd"] = groups[metric].mean(), groups[metric].std()
+        summary[metric] = groups[metric].mean()
+        summary[f"{metric}_sd"] = groups[metric].std()
     summary = summary.reset_index()
     report.section("Conditions", f"Means over seeds, on the {' or '.join(done.split.unique())} split.")
     report.table("summary", summary)
     for name, table in (("summary", summary), ("contrasts", contrasts)):
-        report.files[f"{name}.md"], report.files[f"{name}.tex"] = (
-            markdown_table(table).encode(),
-            latex_table(table).encode(),
-        )
+        report.files[f"{name}.md"] = markdown_table(table).encode()
+        report.files[f"{name}.tex"] = latex_table(table).encode()
 
     if decay:
         by_condition = defaultdict(list)
@@ -53,11 +53,12 @@ def write_study_report(
         name = metric if metric.isidentifier() else f"metric-{number}"
         report.section(
             metric,
-            f"Grey lines join the runs of one seed. Contrasts are treatment less control, with 95% t intervals and the "
+            f"Grey lines join the runs of one seed. Contrasts are treatment − control, with 95% t intervals and the "
             f"{test} test. A filled point has a Holm-corrected p below {ALPHA}.",
         )
         _plot_seeds(report, f"{name}-seeds", done, metric)
-        if len(own := contrasts[contrasts.metric == metric]):
+        own = contrasts[contrasts.metric == metric]
+        if len(own):
             _plot_contrasts(report, f"{name}-contrasts", own)
             report.table(None, own.drop(columns="metric"))
     return report.save(folder, inputs)

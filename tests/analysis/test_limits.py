@@ -11,7 +11,7 @@ from cogformers.analysis import predict, surprisal
 from cogformers.analysis.lm import alignment
 from cogformers.common.options import InputOptions
 from cogformers.errors import InputError
-from cogformers.tabular.reader import Table
+from cogformers.tabular.reader import open_table
 from cogformers.tabular.writer import write_table
 
 FORMATS = ["csv", "tsv.gz", "jsonl", "json", "parquet", "xlsx"]
@@ -28,25 +28,25 @@ def written(path, texts):
 
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_a_long_row(tmp_path, monkeypatch, suffix):
-    for module in ("common.files", "tabular.reader"):
+    for module in ("common.files", "tabular.formats"):
         monkeypatch.setattr(f"cogformers.{module}.MAX_LINE", 1000)
-    assert len(Table(written(tmp_path / f"a.{suffix}", ["a" * 950]), ["text"], InputOptions()).frame()) == 1
+    assert len(open_table(written(tmp_path / f"a.{suffix}", ["a" * 950]), ["text"], InputOptions()).frame()) == 1
     with pytest.raises(InputError, match="limit of 1,000 characters"):
-        Table(written(tmp_path / f"b.{suffix}", ["a"] * 60 + ["a" * 1001]), ["text"], InputOptions()).frame()
+        open_table(written(tmp_path / f"b.{suffix}", ["a"] * 60 + ["a" * 1001]), ["text"], InputOptions()).frame()
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "xlsx"])
 def test_a_file_that_unpacks_to_far_more_than_its_size(tmp_path, monkeypatch, suffix):
     frame, path = pd.DataFrame({"text": [f"{index}{'a' * 30_000}" for index in range(100)]}), tmp_path / f"a.{suffix}"
     frame.to_parquet(path, compression="zstd") if suffix == "parquet" else frame.to_excel(path)
-    monkeypatch.setattr("cogformers.tabular.reader.ALWAYS_UNPACKED", 1_000_000)
+    monkeypatch.setattr("cogformers.tabular.formats.ALWAYS_UNPACKED", 1_000_000)
     with pytest.raises(InputError, match="100 times its size"):
-        Table(path, ["text"], InputOptions())
+        open_table(path, ["text"], InputOptions())
 
 
 def test_long_rows_come_in_smaller_chunks(monkeypatch):
     monkeypatch.setattr("cogformers.tabular.reader.CHUNK_CHARACTERS", 25)
-    table = Table(pd.DataFrame({"text": ["a" * 10] * 7}), ["text"], InputOptions())
+    table = open_table(pd.DataFrame({"text": ["a" * 10] * 7}), ["text"], InputOptions())
     assert [len(chunk) for chunk in table.chunks()] == [3, 3, 1]
 
 
@@ -63,7 +63,7 @@ def test_a_classifier_reads_only_the_start_of_a_long_text(classifier_folder):
 
 def test_fewer_groups_of_samples_give_the_same_surprisal_and_a_like_error(lm_folder, monkeypatch):
     many = surprisal(lm_folder, [prose(600)])
-    monkeypatch.setattr("cogformers.analysis.lm.scorer.GROUP_TOKENS", 1)
+    monkeypatch.setattr("cogformers.analysis.lm.scores.GROUP_TOKENS", 1)
     few = surprisal(lm_folder, [prose(600)])
     assert_allclose(few.surprisal, many.surprisal)
     assert np.median(few.surprisal_se / many.surprisal_se) == pytest.approx(1, abs=0.15)

@@ -5,7 +5,7 @@ import pytest
 from support import COMMAND, TESTS
 
 from cogformers.cli.app import build_parser
-from cogformers.train.options import LMOptions
+from cogformers.train.lm.options import LMOptions
 
 
 def test_every_field_is_an_option():

@@ -25,6 +25,7 @@ READY = f"reading-times --surprisal-column surprisal --data {TESTS}/fixtures/cas
         (f"{LM} a.txt", "--data-config raw"),
         (f"{LM} a.txt", "--text-column text"),
         (f"{LM} a.csv", "--unwrap"),
+        (f"{LM} a.txt", "--verbatim"),
         (CLASSIFIER, "--sheet one"),
         (CLASSIFIER, "--data-config raw"),
         (f"{CLASSIFIER} --validation a.csv", "--validation-share 0.3"),
@@ -58,3 +59,5 @@ def test_a_studys_shared_setting_may_apply_to_only_some_data_sets(tmp_path, monk
     monkeypatch.setattr("cogformers.train.study.runner._do", lambda jobs, data, *_: started.update(data))
     run_study(write_study(tmp_path, datasets=datasets, settings={"validation_share": 0.5}), tmp_path / "out")
     assert {name: len(entry.data.splits["validation"]) for name, entry in started.items()} == {"split": 20, "whole": 30}
+    with pytest.raises(InputError, match="`sheet` does not apply"):
+        run_study(write_study(tmp_path, datasets=datasets, settings={"sheet": "one"}), tmp_path / "other")

@@ -17,8 +17,8 @@ from transformers import (
 )
 
 from cogformers import TCAConfig, TCAForSequenceClassification
-from cogformers.modeling_common import Dropout
-from cogformers.train.options import CONDITIONS
+from cogformers.fast_ops import Dropout
+from cogformers.train.classifier.conditions import CONDITIONS
 
 IDS = torch.randint(1, 50, (3, 9), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(9) < torch.tensor([[9], [5], [2]])).long()
@@ -168,6 +168,11 @@ def test_gradient_checkpointing_and_compilation_keep_the_gradients():
     assert_close(gradients(torch.compile(model, backend="aot_eager", fullgraph=True)), expected)
     model.gradient_checkpointing_enable()
     assert_close(gradients(model), expected)
+
+
+def test_a_compiled_model_refuses_an_unfitted_gate():
+    with pytest.raises(Exception, match="IDF table was never fitted"):
+        torch.compile(tiny_classifier(fitted=False), backend="eager")(IDS, MASK)
 
 
 @pytest.mark.parametrize("share", [0.1, 0.5, 0.9])

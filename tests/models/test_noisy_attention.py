@@ -8,13 +8,9 @@ from hypothesis import strategies as st
 from support import python
 from torch.testing import assert_close
 
-from cogformers.noisy_attention import (
-    Layout,
-    Memory,
-    blocked_attention,
-    noisy_attention,
-    reference_attention,
-)
+from cogformers.memory import Exponential
+from cogformers.modeling_common import Layout
+from cogformers.noisy_attention import blocked_attention, noisy_attention, reference_attention
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -33,7 +29,7 @@ def case(batch, queries, keys, width, decays, padding, dtype=torch.float64, devi
 def outputs(attention, tensors, decay, layout):
     """The output, and the gradients of q, k, v and θ."""
     q, k, v, decay = inputs = [tensor.detach().requires_grad_() for tensor in (*tensors[:3], decay)]
-    z = attention(q, k, v, tensors[3], Memory(decay, 1e4, 1e-4), q.shape[-1] ** -0.5, layout)
+    z = attention(q, k, v, tensors[3], Exponential(1e4, 1e-4).tables(decay, k.shape[2]), q.shape[-1] ** -0.5, layout)
     return [z, *torch.autograd.grad(z, inputs, tensors[4])]
 
 
@@ -45,7 +41,7 @@ def assert_near_reference(attention, tensors, decay, layout, tolerance):
 
 def test_reference_is_the_equations_one_query_at_a_time():
     (q, k, v, noise, _), decay, _ = case(1, 9, 9, 4, [0.3, 2.0], "none")
-    z = reference_attention(q, k, v, noise, Memory(decay, 1e4, 1e-4), 0.5)
+    z = reference_attention(q, k, v, noise, Exponential(1e4, 1e-4).tables(decay, k.shape[2]), 0.5)
     for head in range(2):
         for query in range(9):
             scores = [math.exp(q[0, head, query] @ k[0, head, key] / 2) for key in range(query + 1)]

@@ -12,7 +12,7 @@ from cogformers.common import files
 from cogformers.common.options import InputOptions
 from cogformers.errors import InputError
 from cogformers.tabular.cells import numbers
-from cogformers.tabular.reader import Table
+from cogformers.tabular.reader import open_table
 from cogformers.tabular.writer import write_table
 
 WORDS = ['"Why', 'not?"', "NA", "null", "1e3", "007", "café", "=1+1", "a, b; c", '"so"']
@@ -24,8 +24,8 @@ BARE = "word\ttime\n" + "".join(f"{word}\t{time}\n" for word, time in ROWS)
 def read(path, content=None, **options):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    table = Table(path, ["word"], InputOptions.parse(options))
-    return table.frame()[[table.require(None, [name], "") for name in ("word", "time")]].to_numpy().tolist()
+    table = open_table(path, ["word"], InputOptions.parse(options))
+    return table.frame()[[table.column(name) for name in ("word", "time")]].to_numpy().tolist()
 
 
 @pytest.mark.parametrize(
@@ -80,10 +80,10 @@ def test_bare_marks_that_happen_to_pair_up_are_still_text(tmp_path, words):
 @pytest.mark.parametrize(
     ("content", "message", "options"),
     [
-        ('word\ttime\n"Well,"\t1\n', "--quoting", {"quoting": "none"}),
-        ('word,time\n"Why,1\nso,2\n', "--quoting none", {"quoting": "none"}),
-        ('word,time\n"Why,1\nso",2\n', "--quoting", {"quoting": "none"}),
-        ("word,time\ncafé,1\n".encode("cp1252"), "--encoding", {"encoding": "cp1252"}),
+        ('word\ttime\n"Well,"\t1\n', "`quoting", {"quoting": "none"}),
+        ('word,time\n"Why,1\nso,2\n', "`quoting='none'`", {"quoting": "none"}),
+        ('word,time\n"Why,1\nso",2\n', "`quoting", {"quoting": "none"}),
+        ("word,time\ncafé,1\n".encode("cp1252"), "`encoding", {"encoding": "cp1252"}),
     ],
 )
 def test_an_unclear_file_names_the_option_that_settles_it(tmp_path, content, message, options):
@@ -119,7 +119,7 @@ def test_workbooks_with_a_title_and_several_sheets(tmp_path):
     with pd.ExcelWriter(path := tmp_path / "a.xlsx") as book:
         FRAME[:3].to_excel(book, sheet_name="one", startrow=2, startcol=1)
         FRAME[3:6].to_excel(book, sheet_name="two")
-    with pytest.raises(InputError, match="--sheet"):
+    with pytest.raises(InputError, match="`sheet"):
         read(path)
     assert read(path, sheet="one") == ROWS[:3]
 
@@ -139,7 +139,7 @@ def test_numbers(cells, expected):
 
 
 def test_unclear_numbers():
-    with pytest.raises(InputError, match="--decimal"):
+    with pytest.raises(InputError, match="`decimal"):
         numbers(pd.Series(["1,204", "300"]))
     with pytest.raises(InputError, match="may mark thousands"):
         numbers(pd.Series(["1.204", "873", "640"]))
@@ -179,7 +179,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 @pytest.mark.parametrize("cells", [["two\nlines", "ok"], ["Good, really", "", "a\tb"], ['"so"', "x; y"]])
 def test_a_csv_with_one_column(tmp_path, cells):
     pd.DataFrame({"text": cells}).to_csv(tmp_path / "a.csv", index=False)
-    assert Table(tmp_path / "a.csv", ["text"], InputOptions()).frame().text.tolist() == cells
+    assert open_table(tmp_path / "a.csv", ["text"], InputOptions()).frame().text.tolist() == cells
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv"])

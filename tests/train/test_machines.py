@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, TrainingArguments
 
 from cogformers.errors import InputError
 from cogformers.train import WMTrainer, run_study, train_lm
-from cogformers.train.lm import training as lm
-from cogformers.train.options import LMOptions
+from cogformers.train.lm.options import LMOptions
+from cogformers.train.lm.recipe import resolve
 
 
 @pytest.mark.parametrize(("dtype", "bf16"), [("float32", False), ("bfloat16", True)])
@@ -31,9 +31,12 @@ def test_training_starts_from_the_revision(tmp_path):
         train_lm(text, tmp_path / "run", from_model=GPT2, revision="no-such-branch")
 
 
-def test_deepspeed_gets_adamws_rate(monkeypatch):
+def test_deepspeed_and_fsdp_1_get_adamws_rate(monkeypatch):
+    for version, rate in ((1, 3e-3), (2, 1.2e-2)):
+        arguments = {"fsdp": True, "fsdp_config": {"version": version}}
+        assert resolve(LMOptions(preset="tiny", arguments=arguments)).schedule.learning_rate == rate
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
-    assert lm.complete(LMOptions(preset="tiny")).learning_rate == 3e-3
+    assert resolve(LMOptions(preset="tiny")).schedule.learning_rate == 3e-3
 
 
 def test_other_processes_outwait_the_timeout_for_the_first(tmp_path):
@@ -64,7 +67,7 @@ OLD_PYTHON = "exit 1"
 RECENT_PYTHON = """
 case "$*" in
   *"-m venv"*) rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python" ;;
-  *"pip show"*) exit 1 ;;
+  *"import sys, torch"*) exit 1 ;;
   *"pip install"*) echo "installed" ;;
 esac
 """

@@ -116,7 +116,7 @@ def test_a_study_refuses_conditions_that_its_config_makes_equal(tmp_path):
     [
         ({"arguments": {"label_smoothing_factor": 0.1}}, "no label smoothing"),
         ({"arguments": {"report_to": "comet_ml"}}, "not an installed logger"),
-        ({"validation_share": 0.99}, "Lower --validation-share"),
+        ({"validation_share": 0.99}, "Lower `validation_share"),
     ],
 )
 def test_settings_that_cannot_work_are_named(tmp_path, options, message):

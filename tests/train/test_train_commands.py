@@ -19,14 +19,17 @@ from cogformers.analysis import predict
 from cogformers.errors import InputError
 from cogformers.train import train_classifier, train_lm
 from cogformers.train.classifier.data import LabelledData
+from cogformers.train.classifier.options import ClassifierOptions
+from cogformers.train.classifier.recipe import resolve
 from cogformers.train.lm import corpus
-from cogformers.train.options import ClassifierOptions, LMOptions
+from cogformers.train.lm.options import LMOptions
+from cogformers.train.lm.splits import open_corpora
 
 DOCUMENTS = ["One café, two.", "NA", 'He said "why",\nthen left.']
 
 
 def tokens_of(path, tokenizer, **options):
-    (found,) = corpus.open_corpora([str(path)], [], LMOptions.parse(options)).values()
+    (found,) = open_corpora([str(path)], [], LMOptions.parse(options)).values()
     return [int(token) for block in found.blocks(tokenizer, 7) for token in block["input_ids"]]
 
 
@@ -82,7 +85,7 @@ def test_a_file_read_in_pieces_tokenises_as_the_whole(tmp_path, lm_folder, monke
     [
         (" \n", {}, "holds no text"),
         ("Too short.", {}, "too short for blocks of 32"),
-        ("café".encode("cp1252"), {}, "--encoding"),
+        ("café".encode("cp1252"), {}, "`encoding"),
         ("text", {"config": {"n_head": 5}}, "multiple of n_head"),
         ("text", {"config": {"n_layers": 5}}, "Did you mean 'n_layer'"),
         ("text", {"arguments": {"weight_dekay": 1}}, "Did you mean 'weight_decay'"),
@@ -153,7 +156,7 @@ def test_commands_run_unchanged_under_torchrun(tmp_path, kind):
 
 
 def labelled(frame, validation=None, test=None, **options):
-    return LabelledData(frame, validation, test, ClassifierOptions.parse(options))
+    return LabelledData(frame, validation, test, resolve(ClassifierOptions.parse(options)))
 
 
 def test_the_classifier_learns_and_reports_what_predict_and_the_pipeline_give(tmp_path):
@@ -246,9 +249,9 @@ def test_labels_as_people_type_them(labels, names):
         ([reviews(9).assign(label="x")], "only one class, 'x'"),
         ([reviews(9), reviews(2).assign(label="meh")], "validation split has labels that training does not: 'meh'"),
         ([reviews(9), None, reviews(2)[:0]], "test split is empty"),
-        ([reviews(9).assign(sentence="x")], "'text' and 'sentence' could both be meant. Pass --text-column"),
-        ([reviews(9).drop(columns="label")], "--label-column"),
-        ([pd.DataFrame({"text": "a", "stars": [1, 5, 5], "verified": True, "long": False})], "--label-column"),
+        ([reviews(9).assign(sentence="x")], "'text' and 'sentence' could both be meant. Pass `text_column"),
+        ([reviews(9).drop(columns="label")], "`label_column"),
+        ([pd.DataFrame({"text": "a", "stars": [1, 5, 5], "verified": True, "long": False})], "`label_column"),
     ],
 )
 def test_bad_tables_are_named(splits, message):
@@ -316,7 +319,7 @@ def test_held_out_files_in_a_folder_are_not_trained_on(tmp_path, files, train, v
     for name in files:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("text")
-    found = corpus.open_corpora([str(tmp_path)], [], LMOptions())
+    found = open_corpora([str(tmp_path)], [], LMOptions())
     names = {split: [path.name for path in found[split].sources] for split in found}
     assert (names["train"], names.get("validation", [])) == (train, validation)
 

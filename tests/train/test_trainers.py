@@ -1,14 +1,12 @@
 import math
 
 import datasets
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, PeftModel, get_peft_model
 from scripts.one_step import after_a_muon_step, muon_weights, new_model, one_step, rows
-from sklearn import metrics
 from support import TESTS, tiny_classifier, tiny_lm, torchrun
 from torch.testing import assert_close
 from transformers import (
@@ -20,7 +18,6 @@ from transformers import (
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from cogformers.classification.metrics import classification_metrics
 from cogformers.errors import InputError
 from cogformers.train import TCATrainer, WMTrainer
 from cogformers.train.classifier.trainer import SimilarLengths
@@ -175,15 +172,3 @@ def test_the_fixed_gate_takes_the_twins_mean_budget_over_tokens(arguments):
 @given(lengths=st.lists(st.integers(0, 99), min_size=1, max_size=300), batch=st.integers(1, 40))
 def test_batching_by_length_visits_each_row_once(lengths, batch):
     assert sorted(SimilarLengths(lengths, batch, 0)) == list(range(len(lengths)))
-
-
-def test_metrics_match_scikit_learn_and_a_worked_example():
-    random = np.random.default_rng(0)
-    scores, truth = random.dirichlet([1, 1, 1], 200), random.integers(3, size=200)
-    ours = classification_metrics(scores, truth)
-    assert ours["accuracy"] == metrics.accuracy_score(truth, scores.argmax(1))
-    assert ours["log_loss"] == pytest.approx(metrics.log_loss(truth, scores))
-    assert ours["brier"] == pytest.approx(metrics.brier_score_loss(truth, scores))
-    worked = classification_metrics(np.array([[0.9, 0.1]] * 3 + [[0.45, 0.55]]), np.array([0, 0, 1, 1]))
-    assert worked["calibration_error"] == pytest.approx(0.75 * (0.9 - 2 / 3) + 0.25 * 0.45)
-    assert worked["macro_f1"] == pytest.approx((0.8 + 2 / 3) / 2)

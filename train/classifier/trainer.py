@@ -10,20 +10,29 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, Sampler
 
-from ...classification.examples import collate, real_tokens
-from ...classification.running import classify, diagnostic_means, diagnostic_totals, mean_budgets, probabilities
-from ...common.inference import inference_twin
+from ...classification.examples import Example, collate, real_tokens
+from ...classification.running import LayerMeans, diagnose, is_multi_label, layer_totals, probabilities
+from ...common.inference import for_inference
+from ...common.loading import Model
 from ...errors import InputError
 from ...modeling_common import token_positions
 from ..trainer import CogformersTrainer
-from .best_weights import BestWeights
+from .best_weights import BestWeights, Score
+
+
+def mean_budgets(adaptive_model: Model, validation: Sequence[Example]) -> list[float]:
+    """What calibrates a fixed gate: each layer's mean budget over the validation tokens."""
+    return diagnose(for_inference(adaptive_model), validation).layers.budget
 
 
 class SimilarLengths(Sampler[int]):
     """A random order in which each batch holds texts of similar length. It depends on the seed and the epoch alone."""
 
     def __init__(self, lengths: Sequence[int], batch_size: int, seed: int) -> None:
-        self.lengths, self.batch_size, self.seed, self.epoch = np.asarray(lengths), batch_size, seed, 0
+        self.lengths = np.asarray(lengths)
+        self.batch_size = batch_size
+        self.seed = seed
+        self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -32,22 +41,15 @@ class SimilarLengths(Sampler[int]):
         return len(self.lengths)
 
     def __iter__(self) -> Iterator[int]:
-        random, size = np.random.default_rng([self.seed, self.epoch]), self.batch_size
-        order, rest = np.split(random.permutation(len(self)), [len(self) // size * size])
-        pool = size * max(1, min(50, len(order) // size // 8))  # small enough that batches differ between epochs
-        order = order[np.lexsort((self.lengths[order], np.arange(len(order)) // pool))]
-        return iter([*random.permutation(order.reshape(-1, size)).ravel().tolist(), *rest.tolist()])
-
-
-def _default_metrics(prediction: Any) -> dict[str, float]:
-    from ...classification.metrics import classification_metrics  # importing evaluate takes seconds
-
-    logits, labels = prediction.predictions, prediction.label_ids
-    logits = logits[0] if isinstance(logits, tuple) else logits
-    if logits.shape[1] == 1:  # regression
-        return {}
-    multi_label = labels.shape == logits.shape
-    return classification_metrics(probabilities(logits, multi_label), labels if multi_label else labels.ravel())
+        random = np.random.default_rng([self.seed, self.epoch])
+        batches = len(self) // self.batch_size
+        order, rest = np.split(random.permutation(len(self)), [batches * self.batch_size])
+        # Rows are sorted by length only within pools, which are small enough that batches differ between epochs.
+        pool_size = self.batch_size * max(1, min(50, batches // 8))
+        pool = np.arange(len(order)) // pool_size
+        order = order[np.lexsort((self.lengths[order], pool))]
+        shuffled_batches = random.permutation(order.reshape(-1, self.batch_size))
+        return iter([*shuffled_batches.ravel().tolist(), *rest.tolist()])
 
 
 class TCATrainer(CogformersTrainer):
@@ -61,14 +63,15 @@ class TCATrainer(CogformersTrainer):
         weight_average: evaluate and keep a moving average of the weights, over this share of the run.
     """
 
-    model_type = "tca"
+    trains = "tca models"
+    needed_method = "fit_idf"
     fitted_module = "gate"
     private_overrides = (*CogformersTrainer.private_overrides, "_evaluate", "_get_train_sampler")
 
     def __init__(
         self,
         *args: Any,
-        adaptive_twin: Any = None,
+        adaptive_twin: Model | None = None,
         token_dropout: float = 0.0,
         weight_average: float = 0.0,
         **kwargs: Any,
@@ -76,9 +79,11 @@ class TCATrainer(CogformersTrainer):
         super().__init__(*args, **kwargs)
         if self.args.label_smoothing_factor:
             raise InputError("TCATrainer has no label smoothing. Leave label_smoothing_factor at 0.")
-        self.token_dropout, self.adaptive_twin = token_dropout, adaptive_twin
-        self.compute_metrics: Any = self.compute_metrics or _default_metrics
-        if (args[2] if len(args) > 2 else kwargs.get("data_collator")) is None:
+        self.token_dropout = token_dropout
+        self.adaptive_twin = adaptive_twin
+        self.compute_metrics: Any = self.compute_metrics or self._default_metrics
+        users_collator = args[2] if len(args) > 2 else kwargs.get("data_collator")
+        if users_collator is None:
             self.data_collator = partial(collate, limit=self.model.config.max_position_embeddings)
         if self.eval_dataset is not None and self.args.eval_strategy == "no":
             self.args.eval_strategy = type(self.args.eval_strategy)("epoch")
@@ -107,20 +112,27 @@ class TCATrainer(CogformersTrainer):
         if self.adaptive_twin is not None:
             if self.eval_dataset is None:
                 raise InputError("Calibrating the fixed gate needs an eval_dataset.")
-            _, diagnostics = classify(inference_twin(self.adaptive_twin), list(self.eval_dataset), diagnose=True)
-            model.calibrate(mean_budgets(diagnostics))
+            model.calibrate(mean_budgets(self.adaptive_twin, list(self.eval_dataset)))
+
+    def _default_metrics(self, prediction: Any) -> dict[str, float]:
+        from ...classification.metrics import classification_metrics  # slow to import
+
+        config = self.model.config
+        if config.num_labels == 1:  # a regression
+            return {}
+        logits = prediction.predictions[0] if isinstance(prediction.predictions, tuple) else prediction.predictions
+        labels = prediction.label_ids if is_multi_label(config) else prediction.label_ids.ravel()
+        return classification_metrics(probabilities(logits, config), labels, is_multi_label(config))
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         args = self.args
-        if (
-            self._rows is None
-            or isinstance(self.train_dataset, IterableDataset)
-            or args.train_sampling_strategy != "random"
-        ):
+        is_shuffled = args.train_sampling_strategy == "random" and not isinstance(self.train_dataset, IterableDataset)
+        if self._rows is None or not is_shuffled:
             return super()._get_train_sampler(train_dataset)
-        size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         return SimilarLengths(
-            [len(row) for row in self._rows], size, args.seed if args.data_seed is None else args.data_seed
+            lengths=[len(row) for row in self._rows],
+            batch_size=args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
+            seed=args.seed if args.data_seed is None else args.data_seed,
         )
 
     def compute_loss(
@@ -135,12 +147,12 @@ class TCATrainer(CogformersTrainer):
         loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         if not model.training:
             losses = self.model.label_loss(outputs["logits"], inputs["labels"], "none").view(len(mask), -1).mean(1)
-            self._row_totals = torch.cat([losses[:, None], diagnostic_totals(outputs, mask).flatten(1)], 1)
+            self._row_totals = torch.cat([losses[:, None], layer_totals(outputs, mask).flatten(1)], 1)
         return (loss, outputs) if return_outputs else loss
 
     def _summarise(self, rows: Tensor) -> dict[str, float]:
         totals = rows[:, 1:].unflatten(1, (self.model.config.num_hidden_layers, -1))
-        return {"loss": rows[:, 0].mean().item(), **diagnostic_means(totals)}
+        return {"loss": rows[:, 0].mean().item(), **LayerMeans.from_totals(totals).as_metrics()}
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self._idf_is_stale:
@@ -159,9 +171,8 @@ class TCATrainer(CogformersTrainer):
             if not self.args.load_best_model_at_end and "eval_loss" in metrics:
                 name = f"eval_{(self.args.metric_for_best_model or 'loss').removeprefix('eval_')}"
                 sign = 1 if self.args.greater_is_better else -1
-                self._kept.offer(
-                    self.model, [sign * metrics.get(name, np.nan), -metrics["eval_loss"]], self.state.global_step
-                )
+                score = Score(sign * metrics.get(name, np.nan), -metrics["eval_loss"])
+                self._kept.offer(self.model, score, self.state.global_step)
         return metrics
 
     def _save_extras(self, checkpoint: Path) -> None:

@@ -1,166 +1,166 @@
 """Training the classifier from a labelled table."""
 
-import math
 import statistics
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from torch import nn
 from transformers import AutoModelForSequenceClassification, set_seed
 
-from ...analysis.options import METRICS
-from ...classification.running import classify, mean_budgets
-from ...common.inference import inference_twin
-from ...common.loading import check_vocabulary, load_model
+from ...classification.running import diagnose
+from ...common.inference import for_inference
+from ...common.loading import Model, Tokenizer, check_vocabulary, load_model
 from ...common.messages import log
+from ...common.options import takes_keywords
 from ...configuration import TCAConfig
-from ...errors import InputError, as_input_error
+from ...errors import InputError, as_input_error, option
 from ...modeling_tca import TCAForSequenceClassification
 from ...tabular.reader import Source
-from ..options import ADAPTIVE_TWINS, CLASSIFIER_SHAPE, CONDITIONS, RECIPES, ClassifierOptions
+from ..arguments import training_arguments
 from ..processes import on_main_process, start_processes
-from ..run import check_names, run, source_config, training_arguments, training_device
+from ..results import Metrics, RunResults
+from ..run import run
 from ..run_folder import RunFolder
+from .conditions import CALIBRATED_BY
 from .data import LabelledData
-from .trainer import TCATrainer
+from .options import ClassifierOptions
+from .recipe import ClassifierRecipe, resolve
+from .trainer import TCATrainer, mean_budgets
 
-_GREATER_IS_BETTER = METRICS | {"loss": False}
-_SWITCHES = ("attention_type", "branch_norm", "branch_norm_scope", "gate", "load_weights", "detach_load")
+# A rare word keeps most of its random start, which acts as noise. Starting small lets what it learns prevail.
+EMBEDDING_SCALE = 0.1
 
 
+@takes_keywords(ClassifierOptions)
 def train_classifier(
-    data: Source, output: str | Path, validation: Source | None = None, test: Source | None = None, **options: Any
-) -> dict[str, float]:
+    data: Source,
+    output: str | Path,
+    validation: Source | None = None,
+    test: Source | None = None,
+    *,
+    options: ClassifierOptions,
+) -> Metrics:
     """Train the classifier on a table, a folder of splits or a Hub data set, save it, and return its metrics.
 
-    The keywords are the fields of `ClassifierOptions`. The same call resumes an interrupted run.
+    The same call resumes an interrupted run.
     """
-    settings = check(ClassifierOptions.parse(options))
-    start_processes(settings)
-    return fit(LabelledData(data, validation, test, settings), output, settings)
-
-
-def check(options: ClassifierOptions) -> ClassifierOptions:
-    """Refuse settings that cannot work, before any data is read."""
-    check_names(options, TCAConfig)
-    if str(options.arguments.get("metric_for_best_model", "loss")).removeprefix("eval_") not in _GREATER_IS_BETTER:
-        raise InputError(f"metric_for_best_model must be one of {', '.join(_GREATER_IS_BETTER)}.")
-    if options.from_model is None:
-        with as_input_error():
-            TCAConfig(**CLASSIFIER_SHAPE | _switches(options))
-    elif options.tokenizer or options.vocab_size:
-        raise InputError("--from decides the tokenizer. Leave out --tokenizer and --vocab-size.")
-    elif (kind := source_config(options).model_type) not in ("bert", "tca"):
-        raise InputError(f"--from takes a BERT or a cogformers classifier, and {options.from_model} is a {kind}.")
-    elif kind == "tca":
-        options.refuse(["encoder"], "to a cogformers classifier, which is taken whole")
-    return options
-
-
-def switches(condition: str, config: dict[str, Any]) -> dict[str, Any]:
-    """The config's fields under a condition. The user's own have the last word."""
-    return {name: getattr(TCAConfig, name) for name in _SWITCHES} | CONDITIONS[condition] | config
-
-
-def _switches(options: ClassifierOptions) -> dict[str, Any]:
-    return options.config if options.condition is None else switches(options.condition, options.config)
+    recipe = resolve(options)
+    start_processes(recipe)
+    results = fit(LabelledData(data, validation, test, recipe), output, recipe)
+    for split, metrics in (("Validation", results.validation), ("Test", results.test)):
+        if metrics:
+            log.info("%s accuracy is %.3f, and macro F1 %.3f.", split, metrics["accuracy"], metrics["macro_f1"])
+    return results.flat()
 
 
 def fit(
-    data: LabelledData, output: str | Path, options: ClassifierOptions, budgets: list[float] | None = None
-) -> dict[str, float]:
-    """One run. A fixed gate takes `budgets`, or else trains its adaptive twin first."""
-    make_trainer = partial(_make_trainer, data, options, budgets)
-    return run(
-        output, options, data.identity, make_trainer, lambda _, saved: on_main_process(partial(_measure, data, saved))
-    )
+    data: LabelledData, output: str | Path, recipe: ClassifierRecipe, budgets: list[float] | None = None
+) -> RunResults:
+    """One run. A fixed gate takes `budgets`, or else first trains the adaptive model that gives them."""
+
+    def measure(trainer: Any, saved: Path) -> RunResults:
+        return on_main_process(lambda: _measure(data, saved))
+
+    return run(output, recipe, data.identity, partial(_make_trainer, data, recipe, budgets), measure)
 
 
-def _measure(data: LabelledData, saved: Path) -> dict[str, float]:
+def budgets_of(saved: Path, data: LabelledData) -> list[float]:
+    """Those that a saved adaptive model gives a fixed gate."""
+    return mean_budgets(_load(saved, data), data.tokenized.examples["validation"])
+
+
+def _load(saved: Path, data: LabelledData) -> Model:
+    return load_model(AutoModelForSequenceClassification, saved).to(data.recipe.device)
+
+
+def _measure(data: LabelledData, saved: Path) -> RunResults:
     """The metrics of the saved model in fp32, which are what `predict` gives whatever precision trained it."""
-    from ...classification.metrics import classification_metrics
+    from ...classification.metrics import classification_metrics  # slow to import
 
-    model = inference_twin(load_model(AutoModelForSequenceClassification, saved).to(training_device(data.options)))
-    results: dict[str, float] = dict(data.counts)
-    for split, prefix in (("validation", "eval"), ("test", "test")):
-        if split in data.splits:
-            scores, diagnostics = classify(model, data.tokenized[1][split], diagnose=True)
-            metrics = classification_metrics(scores, data.targets[split]) | diagnostics
-            results |= {f"{prefix}_{name}": value for name, value in metrics.items()}
-    return results
+    model = for_inference(_load(saved, data))
+
+    def metrics(split: str) -> Metrics:
+        scores, layers = diagnose(model, data.tokenized.examples[split])
+        return classification_metrics(scores, data.targets[split], data.multi_label) | layers.as_metrics()
+
+    return RunResults(dict(data.counts), metrics("validation"), metrics("test") if "test" in data.splits else {})
 
 
 def _make_trainer(
-    data: LabelledData, options: ClassifierOptions, budgets: list[float] | None, folder: RunFolder
+    data: LabelledData, recipe: ClassifierRecipe, budgets: list[float] | None, folder: RunFolder
 ) -> TCATrainer:
-    if budgets is None and options.condition in ADAPTIVE_TWINS:
-        log.info("Training the adaptive twin, whose mean budgets the fixed gate takes.")
-        twin = msgspec.structs.replace(
-            options, condition=ADAPTIVE_TWINS[options.condition], push_to_hub=None, public=False
-        )
-        budgets = mean_budgets(fit(data, folder.path / "adaptive-twin", twin), "eval_")
+    if budgets is None and recipe.options.condition in CALIBRATED_BY:
+        budgets = _train_adaptive_model(data, recipe.options, folder.path / "adaptive-twin")
     tokenizer, examples = data.tokenized
-    set_seed(options.seed)
+    set_seed(recipe.options.seed)
     with as_input_error():
-        model, start = _make_model(data, options)
+        model = _make_model(data, recipe, tokenizer)
     if budgets is not None:
         model.calibrate(budgets)
     elif model.config.gate == "fixed" and not model.bert.gate.is_set("fixed_budgets"):
-        raise InputError("A fixed gate needs calibrating. Pass --condition tca-rms-fixed, which does that.")
-    check_vocabulary(model, tokenizer)
+        raise InputError(
+            f"A fixed gate needs calibrating. Pass {option('condition', 'tca-rms-fixed')}, which does that."
+        )
+    check_vocabulary(len(tokenizer), model.config.vocab_size)
 
-    recipe, train = RECIPES[start], examples["train"]
-    batch_size = options.batch_size or recipe["batch_size"]
-    epochs = max(recipe["epochs"], min(math.ceil(recipe["least_steps"] / math.ceil(len(train) / batch_size)), 30))
-    filled = {"learning_rate": options.learning_rate or recipe["learning_rate"], "epochs": options.epochs or epochs}
-    options = msgspec.structs.replace(options, batch_size=batch_size, **filled)
-    metric = options.arguments.get("metric_for_best_model", "accuracy").removeprefix("eval_")
-    defaults = {
-        "metric_for_best_model": metric,
-        "greater_is_better": _GREATER_IS_BETTER[metric],
-        "per_device_eval_batch_size": 64,
-        "weight_decay": 0.01,
-    }
+    train = examples["train"]
     args = training_arguments(
-        folder, options, len(train), 64 if training_device(options).type == "cpu" else 256, 6, defaults
+        recipe,
+        recipe.schedule(len(train)),
+        folder,
+        examples=len(train),
+        device_batch=64 if recipe.device.type == "cpu" else 256,
+        evaluations=6,
+        defaults={
+            "metric_for_best_model": recipe.best_metric,
+            "greater_is_better": recipe.greater_is_better,
+            "per_device_eval_batch_size": 64,
+            "weight_decay": 0.01,
+        },
     )
     log.info("Training on %s rows with %d labels.", f"{len(train):,}", len(data.names))
-    validation = sorted(examples["validation"], key=lambda example: len(example["input_ids"]))
-    dropout = options.token_dropout
-    if dropout is None:  # a longer text can spare more
-        dropout = min(recipe["token_dropout"], statistics.median(len(row["input_ids"]) for row in train) / 250)
-    average = recipe["weight_average"] if options.weight_average is None else options.weight_average
-    return TCATrainer(model, args, None, train, validation, tokenizer, token_dropout=dropout, weight_average=average)
+    return TCATrainer(
+        model,
+        args,
+        train_dataset=train,
+        eval_dataset=sorted(examples["validation"], key=lambda example: len(example["input_ids"])),
+        processing_class=tokenizer,
+        token_dropout=recipe.token_dropout(statistics.median(len(example["input_ids"]) for example in train)),
+        weight_average=recipe.weight_average,
+    )
 
 
-def _make_model(data: LabelledData, options: ClassifierOptions) -> tuple[Any, str]:
-    """The model, and what it starts from: `scratch`, `embeddings` or `whole`."""
-    tokenizer, source = data.tokenized[0], options.from_model
-    fields: dict[str, Any] = _switches(options) | {
+def _train_adaptive_model(data: LabelledData, fixed: ClassifierOptions, output: Path) -> list[float]:
+    log.info("Training the adaptive model, whose mean budgets the fixed gate takes.")
+    adaptive = fixed.replace(condition=CALIBRATED_BY[str(fixed.condition)], push_to_hub=None, public=False)
+    fit(data, output, resolve(adaptive))
+    return on_main_process(lambda: budgets_of(output, data))
+
+
+def _make_model(data: LabelledData, recipe: ClassifierRecipe, tokenizer: Tokenizer) -> Model:
+    fields = recipe.model_fields | {
         "id2label": dict(enumerate(data.names)),
         "label2id": {name: index for index, name in enumerate(data.names)},
         "problem_type": "multi_label_classification" if data.multi_label else "single_label_classification",
         "text_pairs": "pair" in data.splits["train"],
     }
-    if source is None:
-        sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": tokenizer.model_max_length}
-        config = TCAConfig(**CLASSIFIER_SHAPE | sizes | {"pad_token_id": tokenizer.pad_token_id} | fields)
-        model = TCAForSequenceClassification(config)
-        # A rare word keeps most of its random start, which acts as noise. Starting small lets what it learns prevail.
+    start = recipe.start
+    if start is None:
+        sizes = {
+            "vocab_size": len(tokenizer),
+            "max_position_embeddings": recipe.max_length,
+            "pad_token_id": tokenizer.pad_token_id,
+        }
+        model = TCAForSequenceClassification(TCAConfig(**sizes | fields))
         for table in model.bert.embeddings.children():
             if isinstance(table, nn.Embedding):
-                table.weight.detach().mul_(0.1)
-        return model, "scratch"
-    before = source_config(options)
-    fields["revision"] = options.revision
-    if before.model_type == "bert":
-        whole = options.encoder == "whole" if options.encoder else TCAConfig(**_switches(options)).is_bert_attention
-        return TCAForSequenceClassification.from_encoder(
-            source, not whole, **fields
-        ), "whole" if whole else "embeddings"
-    model = load_model(AutoModelForSequenceClassification, source, ignore_mismatched_sizes=True, **fields)
-    if before.id2label != model.config.id2label:  # the old head answers another question
+                table.weight.detach().mul_(EMBEDDING_SCALE)
+        return model
+    if start.config.model_type == "bert":
+        embeddings_only = recipe.starts_from == "embeddings"
+        return TCAForSequenceClassification.from_encoder(start.name, embeddings_only, revision=start.revision, **fields)
+    model = start.model(AutoModelForSequenceClassification, ignore_mismatched_sizes=True, **fields)
+    if start.config.id2label != model.config.id2label:  # The old head answers another question.
         model.reset_head()
-    return model, "whole"
+    return model

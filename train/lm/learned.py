@@ -1,7 +1,7 @@
 """What a language model's run has learned: figures to set beside its perplexity, and the same in words."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,11 +11,14 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM
 
-from ...common.hardware import named_device, own_random_numbers
-from ...common.loading import load_config, load_model
-from ...head_loss import IGNORED, next_token_targets
+from ...common.hardware import own_random_numbers
+from ...common.loading import Model, load_model
+from ...errors import option
+from ...memory import abilities, forgetting_curve
+from ...modeling_common import IGNORED, next_token_targets
 from ...modeling_wmgpt2 import WMGPT2ForCausalLM
-from ..options import LMOptions
+from ..recipe import Start
+from ..results import Metrics
 from .corpus import collate_blocks
 
 SAMPLE_TOKENS = 8192  # of the validation text, for the context's gain, the span and whether θ settled
@@ -32,30 +35,29 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def measure_learning(saved: Path, options: LMOptions, train: Any, validation: Any) -> dict[str, float]:
-    """The figures of a saved model, given the options of its run and its blocks of tokens."""
-    model = load_model(AutoModelForCausalLM, saved).to(named_device(options.device))
+def measure_learning(saved: Path, start: Start | None, train: Any, validation: Any, device: torch.device) -> Metrics:
+    """The figures of a saved model, given the checkpoint that it started from and its blocks of tokens."""
+    model = load_model(AutoModelForCausalLM, saved).to(device)
     blocks = min(len(validation), math.ceil(SAMPLE_TOKENS / model.config.context))
-    sample = list(batches(validation.select(np.linspace(0, len(validation) - 1, blocks, dtype=int)), model.device))
+    sample = list(batches(validation.select(np.linspace(0, len(validation) - 1, blocks, dtype=int)), device))
     with_context = _cross_entropy(model, sample)
     figures = {
         "unigram_perplexity": unigram_perplexity(train, validation, model.config.vocab_size),
         "context_gain": (_cross_entropy_without_context(model, sample) - with_context) / math.log(2),
     }
-    if model.config.memory_noise:
+    if abilities(model.config).is_trainable:
         figures["memory_span"] = memory_spans(model, sample).mean().item()
         figures["decay_settled"] = float(_has_settled(model, sample, with_context))
-    if options.from_model is not None:
-        start = _as_it_was(options.from_model, options.revision).to(model.device)
-        at_start = _cross_entropy(start, batches(validation, model.device))
+    if start is not None:
+        at_start = _cross_entropy(_as_it_was(start).to(device), batches(validation, device))
         figures["start_perplexity"] = math.exp(min(at_start, 700))
-    return {f"eval_{name}": value for name, value in figures.items()}
+    return figures
 
 
-def _as_it_was(name: str, revision: str | None) -> Any:
-    if load_config(name, revision=revision).model_type == "gpt2":
-        return WMGPT2ForCausalLM.from_gpt2(name, revision=revision, memory_noise=False)
-    return load_model(AutoModelForCausalLM, name, revision=revision)
+def _as_it_was(start: Start) -> Model:
+    if start.config.model_type == "gpt2":
+        return WMGPT2ForCausalLM.from_gpt2(start.name, revision=start.revision, memory_noise=False)
+    return start.model(AutoModelForCausalLM)
 
 
 def batches(blocks: Any, device: torch.device) -> Iterator[Batch]:
@@ -64,9 +66,10 @@ def batches(blocks: Any, device: torch.device) -> Iterator[Batch]:
         yield Batch(batch["input_ids"].to(device), next_token_targets(batch["labels"], None).to(device))
 
 
-def _cross_entropy(model: Any, text: Iterable[Batch]) -> float:
+def _cross_entropy(model: Model, text: Iterable[Batch]) -> float:
     """In nats a token, with the same noise at every call."""
-    total, tokens = 0.0, 0
+    total = 0.0
+    tokens = 0
     with own_random_numbers(0, model.device):
         for ids, targets in text:
             output = model(
@@ -77,7 +80,7 @@ def _cross_entropy(model: Any, text: Iterable[Batch]) -> float:
     return total / tokens
 
 
-def _cross_entropy_without_context(model: Any, sample: list[Batch]) -> float:
+def _cross_entropy_without_context(model: Model, sample: list[Batch]) -> float:
     """The better of two ways to show each token without its context: alone, or after an unrelated token.
 
     Alone is fairest to most models, but GPT-2 predicts very badly at its first position.
@@ -85,7 +88,8 @@ def _cross_entropy_without_context(model: Any, sample: list[Batch]) -> float:
     alone, after_unrelated = [], []
     for batch in sample:
         scored = batch.targets != IGNORED
-        ids, targets = batch.ids[scored][:, None], batch.targets[scored][:, None]
+        ids = batch.ids[scored][:, None]
+        targets = batch.targets[scored][:, None]
         alone.append(Batch(ids, targets))
         unrelated = ids.roll(len(ids) // 2, 0)
         after_unrelated.append(Batch(torch.cat([unrelated, ids], 1), F.pad(targets, (1, 0), value=IGNORED)))
@@ -107,7 +111,7 @@ def unigram_perplexity(train: Any, validation: Any, vocab_size: int) -> float:
     return math.exp(-np.average(np.log(smoothed / smoothed.sum()), weights=predicted))
 
 
-def memory_spans(model: Any, sample: Iterable[Batch]) -> Tensor:
+def memory_spans(model: Model, sample: Iterable[Batch]) -> Tensor:
     """[layers, heads]: the distance at which the noise's variance reaches that of the head's values in the sample.
 
     θ alone does not give this, since a head with larger values can read them through more noise.
@@ -129,13 +133,13 @@ def memory_spans(model: Any, sample: Iterable[Batch]) -> Tensor:
     for hook in hooks:
         hook.remove()
     variance = torch.stack(squares).view(-1, config.n_layer, config.n_head).sum(0) / tokens
-    precision_needed = (1 / variance - config.precision_floor).clamp(min=0)
-    return (torch.log(config.base_precision / precision_needed) / model.decay_rates()).clamp(0, config.context)
+    return forgetting_curve(config).span(model.decay_rates(), variance, config.context)
 
 
-def _has_settled(model: Any, sample: list[Batch], present_cross_entropy: float) -> bool:
+def _has_settled(model: Model, sample: list[Batch], present_cross_entropy: float) -> bool:
     """Whether θ is where the objective wants it. That θ has stopped shows nothing: its learning rate has run out."""
-    penalty, decay = model.config.precision_penalty, model.decay_rates()
+    penalty = model.config.precision_penalty
+    decay = model.decay_rates()
     present = present_cross_entropy + penalty * model.precision_cost().item()
     nudged = []
     for factor in (NUDGE, 1 / NUDGE):
@@ -145,27 +149,27 @@ def _has_settled(model: Any, sample: list[Batch], present_cross_entropy: float) 
     return present - min(nudged) < NEGLIGIBLE_GAIN
 
 
-def summary(metrics: Mapping[str, float], frozen: bool = False) -> list[str]:
-    """A run's metrics as sentences."""
-    perplexity = f"Validation perplexity is {metrics['eval_perplexity']:,.1f}."
-    if "eval_context_gain" not in metrics:  # a run folder of format 1
+def summary(metrics: Metrics, frozen: bool = False) -> list[str]:
+    """A run's validation metrics as sentences."""
+    perplexity = f"Validation perplexity is {metrics['perplexity']:,.1f}."
+    if "context_gain" not in metrics:  # a run folder of format 1
         return [perplexity]
-    if "eval_start_perplexity" in metrics:
-        reference = f"The starting model had {metrics['eval_start_perplexity']:,.1f}."
+    if "start_perplexity" in metrics:
+        reference = f"The starting model had {metrics['start_perplexity']:,.1f}."
     else:
-        reference = f"A unigram model has {metrics['eval_unigram_perplexity']:,.1f}."
+        reference = f"A unigram model has {metrics['unigram_perplexity']:,.1f}."
     lines = [
         f"{perplexity} {reference}",
-        f"Context helps by {metrics['eval_context_gain']:.2f} bits a token, beyond the last token alone.",
+        f"Context helps by {metrics['context_gain']:.2f} bits a token, beyond the last token alone.",
     ]
-    if "eval_memory_span" in metrics:
+    if "memory_span" in metrics:
         lines.append(
-            f"The memory spans {metrics['eval_memory_span']:.1f} tokens, with a mean θ of "
-            f"{metrics['eval_decay_mean']:.3g} and a precision cost of {metrics['eval_precision_cost']:,.4g}."
+            f"The memory spans {metrics['memory_span']:.1f} tokens, with a mean θ of "
+            f"{metrics['decay_mean']:.3g} and a precision cost of {metrics['precision_cost']:,.4g}."
         )
         if frozen:
             lines.append("θ was frozen.")
-        elif metrics["eval_decay_settled"]:
+        elif metrics["decay_settled"]:
             lines.append("θ has settled: a change of 10% would gain next to nothing.")
         else:
             lines.append(
@@ -174,20 +178,22 @@ def summary(metrics: Mapping[str, float], frozen: bool = False) -> list[str]:
     return lines
 
 
-def failure(metrics: Mapping[str, float]) -> str | None:
+def failure(metrics: Metrics) -> str | None:
     """What went wrong and its remedy, if the model is much worse than it should be."""
-    perplexity = metrics["eval_perplexity"]
-    if perplexity > FAR_WORSE * metrics.get("eval_start_perplexity", math.inf):
+    perplexity = metrics["perplexity"]
+    if perplexity > FAR_WORSE * metrics.get("start_perplexity", math.inf):
         return (
             f"The model ended far worse than it began: perplexity {perplexity:,.1f} against "
-            f"{metrics['eval_start_perplexity']:,.1f}. If the noise did it, lower --penalty, --decay-learning-rate "
-            "(0 freezes θ) or initial_decay. Otherwise lower --learning-rate or --epochs."
+            f"{metrics['start_perplexity']:,.1f}. If the noise did it, lower {option('penalty')}, "
+            f"{option('decay_learning_rate')} (0 freezes θ) or initial_decay. Otherwise lower "
+            f"{option('learning_rate')} or {option('epochs')}."
         )
-    unigram = metrics.get("eval_unigram_perplexity", math.inf)
+    unigram = metrics.get("unigram_perplexity", math.inf)
     if perplexity > HARDLY_BETTER * unigram:
         verdict = "worse" if perplexity > unigram else "hardly better"
         return (
             f"The model is {verdict} than a unigram model: perplexity {perplexity:,.1f} against {unigram:,.1f}. "
-            "Train for more steps or on more text, or lower --learning-rate or --decay-learning-rate."
+            f"Train for more steps or on more text, or lower {option('learning_rate')} "
+            f"or {option('decay_learning_rate')}."
         )
     return None

@@ -49,9 +49,9 @@ def _muon_direction(momentum: Tensor, gains: tuple[float, ...]) -> Tensor:
     if hasattr(momentum, "full_tensor"):  # FSDP keeps a shard in each process
         from torch.distributed.tensor import distribute_tensor
 
-        whole = _muon_direction(momentum.full_tensor(), gains)
+        unsharded = _muon_direction(momentum.full_tensor(), gains)
         sharded: Any = momentum
-        return distribute_tensor(whole, sharded.device_mesh, sharded.placements, src_data_rank=None)
+        return distribute_tensor(unsharded, sharded.device_mesh, sharded.placements, src_data_rank=None)
     parts = orthogonalised(torch.stack(momentum.chunk(len(gains), 1)))
     size = ADAM_SIZE * max(*parts.shape[1:], NARROWEST) ** 0.5
     return torch.cat([part * (size * gain) for part, gain in zip(parts, gains, strict=True)], 1)

@@ -11,7 +11,8 @@ from transformers.training_args import OptimizerNames
 
 from ...common.messages import log
 from ...errors import InputError
-from ...head_loss import IGNORED, next_token_targets
+from ...memory import abilities, decay_from_raw
+from ...modeling_common import IGNORED, next_token_targets
 from ..trainer import CogformersTrainer
 from . import decay_schedule
 from .muon import MuonAdamW
@@ -29,7 +30,8 @@ class WMTrainer(CogformersTrainer):
             optimiser of your own and peft's adapters never do.
     """
 
-    model_type = "wmgpt2"
+    trains = "wmgpt2 models"
+    needed_method = "precision_cost"
     fitted_module = "memory"
     private_overrides = (*CogformersTrainer.private_overrides, "_clip_grad_norm", "_get_num_items_in_batch")
     optimizer: Any
@@ -37,7 +39,8 @@ class WMTrainer(CogformersTrainer):
     def __init__(self, *args: Any, decay_learning_rate: float | None = None, muon: bool = True, **kwargs: Any) -> None:
         if decay_learning_rate is not None and not 0 <= decay_learning_rate < math.inf:
             raise InputError(f"decay_learning_rate must be a number of at least 0, not {decay_learning_rate!r}.")
-        self.decay_learning_rate, self.muon = decay_learning_rate, muon
+        self.decay_learning_rate = decay_learning_rate
+        self.muon = muon
         super().__init__(*args, **kwargs)
         if self.label_smoother is not None:
             raise InputError("WMTrainer has no label smoothing, which would bias surprisals. Leave it at 0.")
@@ -52,7 +55,12 @@ class WMTrainer(CogformersTrainer):
 
     @property
     def learns_decay(self) -> bool:
-        return self.model.config.memory_noise and self.decay_learning_rate != 0
+        return abilities(self.model.config).is_trainable and self.decay_learning_rate != 0
+
+    @property
+    def penalty_weight(self) -> float:
+        """λ."""
+        return self.model.config.precision_penalty if abilities(self.model.config).is_penalised else 0.0
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._raw_decay().requires_grad_(self.learns_decay)
@@ -63,7 +71,7 @@ class WMTrainer(CogformersTrainer):
 
     def call_model_init(self, trial: Any = None) -> Any:
         model = super().call_model_init(trial)
-        model.learn_decay(model.config.memory_noise and self.decay_learning_rate != 0)
+        model.learn_decay(abilities(model.config).is_trainable and self.decay_learning_rate != 0)
         return model
 
     def _raw_decay(self) -> Any:
@@ -110,7 +118,8 @@ class WMTrainer(CogformersTrainer):
         optimizer = super().create_optimizer(*args, **kwargs)
         if not self.learns_decay:
             return optimizer
-        decay, group = self._raw_decay(), self._decay_group()
+        decay = self._raw_decay()
+        group = self._decay_group()
         if self._user_sets_decay_rate:
             if group is None:
                 raise InputError("The optimiser lacks θ. Call model.learn_decay(True) before building it.")
@@ -177,13 +186,13 @@ class WMTrainer(CogformersTrainer):
     ) -> Any:
         if inputs.get("labels") is None:
             raise InputError("The batch has no labels. Use DataCollatorForLanguageModeling(tokenizer, mlm=False).")
-        config, tokens = self.model.config, (_targets(inputs) != IGNORED).sum(1)
+        tokens = (_targets(inputs) != IGNORED).sum(1)
         skip_logits = self._loss_only or not return_outputs
         inputs = {**inputs, "use_cache": False, "output_loss_terms": True, "skip_logits": skip_logits}
         loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
 
         cost = outputs["precision_cost"].mean()
-        penalty = config.precision_penalty * cost * config.memory_noise
+        penalty = self.penalty_weight * cost
         if self._decay_plan().get("paced"):
             penalty = decay_schedule.paced(penalty)
         if model.training and (num_items_in_batch is not None or self.compute_loss_func is not None):
@@ -191,25 +200,29 @@ class WMTrainer(CogformersTrainer):
             penalty = penalty / getattr(self, "current_gradient_accumulation_steps", 1)
         if outputs.get("token_losses") is not None:
             sums = outputs["token_losses"].detach().sum(1)
-            self._row_totals = torch.stack([sums, tokens.to(sums), cost.detach().to(sums).expand_as(sums)], 1)
+            tokens = tokens.to(sums)
+            cost = cost.detach().to(sums)
+            self._row_totals = torch.stack([sums, tokens, cost.expand_as(sums)], 1)
             if model.training:
-                self._terms.append(torch.cat([self._row_totals[:, :2].sum(0), self._row_totals[0, 2:]]))
+                self._terms.append(torch.stack([sums.sum(), tokens.sum(), cost]))
         return (loss + penalty, outputs) if return_outputs else loss + penalty
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self._terms:
-            terms, self._terms = self.accelerator.gather(torch.stack(self._terms)), []
+            terms = self.accelerator.gather(torch.stack(self._terms))
+            self._terms = []
             logs.update(self._summarise(terms) | {"loss": logs["loss"]})
         super().log(logs, start_time)
 
     @torch.no_grad()
     def _summarise(self, rows: Tensor) -> dict[str, float]:
         total, tokens, cost = rows.cpu().double().sum(0).tolist()
-        cross_entropy, cost, config = total / max(tokens, 1), cost / len(rows), self.model.config
+        cross_entropy = total / max(tokens, 1)
+        cost /= len(rows)
         raw = self._raw_decay()
-        decay = torch.nn.functional.softplus(raw.full_tensor() if hasattr(raw, "full_tensor") else raw)  # FSDP's shards
+        decay = decay_from_raw(raw.full_tensor() if hasattr(raw, "full_tensor") else raw)  # FSDP's shards
         return {
-            "loss": cross_entropy + config.precision_penalty * cost * config.memory_noise,
+            "loss": cross_entropy + self.penalty_weight * cost,
             "cross_entropy": cross_entropy,
             "perplexity": math.exp(min(cross_entropy, 700)),
             "precision_cost": cost,

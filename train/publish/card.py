@@ -18,7 +18,8 @@ _ARGUMENTS = ("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_deca
 
 def training_record(trainer: Any) -> dict[str, Any]:
     """The settings and the latest metrics of a trainer, for a card."""
-    args, values = trainer.args, trainer.args.to_dict()
+    args = trainer.args
+    values = args.to_dict()
     settings = {name: values[name] for name in _ARGUMENTS}
     if trainer.optimizer is not None:
         settings["optimizer"] = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
@@ -48,7 +49,7 @@ def model_card(config: dict[str, Any], record: dict[str, Any], repository: str |
     )
     timing = re.compile(r"runtime|per_second|preparation_time")
     metrics = record.get("metrics", {})
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("cogformers.train.publish", "."), trim_blocks=True)
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), trim_blocks=True)
     environment.filters["text"] = markdown_text
     card = environment.get_template("card.md.jinja").render(
         header=header.to_yaml(),

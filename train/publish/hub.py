@@ -9,10 +9,10 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
-from safetensors import SafetensorError, safe_open
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from ...common.files import read_json, require_file
+from ...common.loading import damage
 from ...common.messages import log
 from ...configuration import TCAConfig, WMGPT2Config
 from ...errors import InputError
@@ -35,9 +35,8 @@ def _explained(repository: str, retry: str = "") -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # the HTTP library, and so its errors, differs between versions of huggingface_hub
-        status = getattr(
-            getattr(error, "response", None) or getattr(error.__cause__, "response", None), "status_code", 0
-        )
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        status = getattr(response, "status_code", 0)
         cause = f"the Hub answered {status}" if status else (str(error) or type(error).__name__).splitlines()[0]
         if said := getattr(error, "server_message", None) or getattr(error.__cause__, "server_message", None):
             cause = f"{' '.join(str(said).split())!r}, and {cause}"
@@ -66,22 +65,18 @@ def _settings(path: Path) -> dict[str, Any]:
     try:
         return read_json(path)
     except ValueError as error:
-        raise InputError(f"{path} is not whole JSON ({error}). Save the model again.") from error
+        raise InputError(f"{path} is not valid JSON ({error}). Save the model again.") from error
 
 
-def _require_whole(path: Path) -> None:
+def _require_undamaged(path: Path) -> None:
     """A damaged file must not take the place of a good one on the Hub."""
     if path.name.endswith(".index.json"):
         for shard in set(_settings(path)["weight_map"].values()):
             require_file(path.with_name(shard))
     elif path.suffix == ".json":
         _settings(path)
-    elif path.suffix == ".safetensors":
-        try:
-            with safe_open(path, "numpy"):
-                pass
-        except SafetensorError as error:
-            raise InputError(f"{path} is damaged ({error}). Save the model again.") from error
+    elif path.suffix == ".safetensors" and (problem := damage(path)):
+        raise InputError(f"{path} is damaged ({problem}). Save the model again.")
 
 
 def _without_paths(path: Path) -> bytes:
@@ -101,11 +96,11 @@ def _model_files(folder: Path) -> dict[str, Path | bytes]:
         code = modules.union(*(map(Path, get_relative_import_files(module)) for module in modules))
     except FileNotFoundError as error:
         raise InputError(f"{error.filename} is missing. Load the model and save it again.") from error
-    whole = [*code, *(path for pattern in (*_WEIGHTS, *_TOKENIZER) for path in folder.glob(pattern))]
-    for path in whole:
-        _require_whole(path)
+    verbatim = [*code, *(path for pattern in (*_WEIGHTS, *_TOKENIZER) for path in folder.glob(pattern))]
+    for path in verbatim:
+        _require_undamaged(path)
     settings = {name: _without_paths(folder / name) for name in _SETTINGS if (folder / name).is_file()}
-    return {**{path.name: path for path in whole}, **settings}
+    return {**{path.name: path for path in verbatim}, **settings}
 
 
 def upload(
@@ -117,7 +112,8 @@ def upload(
     revision: str | None = None,
 ) -> str:
     """Commit a folder's model with a card, in one commit. A README that the user wrote serves as the card."""
-    files, readme = _model_files(folder), folder / CARD
+    files = _model_files(folder)
+    readme = folder / CARD
     users_own = readme.is_file() and MARK.encode() not in readme.read_bytes()
     with _explained(repository, " The model is safe on disk: `cogformers push` tries again."):
         api = HfApi(token=token)

@@ -9,12 +9,16 @@ import msgspec
 import yaml
 from msgspec import Meta
 
-from ...common.files import open_text, require_file
-from ...common.options import NotNegative, Options, Seed, field_name, suggestion
+from ...common.files import open_text, read_json, require_file
+from ...common.options import NotNegative, Options, Seed, keyword_of, suggestion
 from ...errors import InputError
-from ..options import ADAPTIVE_TWINS, CONDITIONS
+from ..classifier.conditions import CALIBRATED_BY, CONDITIONS
 
-MAX_SIZE, MAX_DEPTH, MAX_VALUES, MAX_RUNS = 1_000_000, 20, 100_000, 100_000
+MAX_SIZE = 1_000_000  # characters
+MAX_DEPTH = 20
+MAX_VALUES = 100_000
+MAX_RUNS = 100_000
+CACHE = ".cache"
 CONTROL = "no-noise"
 PATHS = ("data", "validation", "test", "from_model", "tokenizer", "stimuli")
 
@@ -45,6 +49,13 @@ class Run(NamedTuple):
     def result_file(self, study: Path) -> Path:
         return self.folder(study).with_suffix(".json")
 
+    def is_done(self, study: Path) -> bool:
+        return self.result_file(study).exists() and "metrics" in read_json(self.result_file(study))
+
+
+def cache_folder(study: Path, dataset: str) -> Path:
+    return study / CACHE / safe_name(dataset)
+
 
 def safe_name(name: str) -> str:
     return quote(name, safe="").replace(".", "%2E")
@@ -66,40 +77,49 @@ class Study(Options, kw_only=True, frozen=True):
     test: Literal["sign-flip", "t"] = "sign-flip"
 
     def __post_init__(self) -> None:
-        needed, others = (
-            ("penalties", ["conditions"]) if self.task == "lm" else ("conditions", ["penalties", "reading_times"])
-        )
-        if not getattr(self, needed) or any(getattr(self, name) for name in others):
-            raise InputError(f"A study of task {self.task} needs {needed}, and has no {' or '.join(others)}.")
+        self._check_grid()
+        self._check_settings()
+
+    def _check_grid(self) -> None:
+        if self.task == "lm" and (not self.penalties or self.conditions):
+            raise InputError("A study of task lm needs penalties, and has no conditions.")
+        if self.task == "classifier" and (not self.conditions or self.penalties or self.reading_times):
+            raise InputError("A study of task classifier needs conditions, and has no penalties or reading_times.")
         for name in ("conditions", "penalties", "seeds"):
             if len(set(getattr(self, name))) < len(getattr(self, name)):
                 raise InputError(f"The study's {name} hold a value twice.")
-        for name in (name for name in self.conditions if name not in CONDITIONS):
-            raise InputError(f"There is no condition {name!r}.{suggestion(name, CONDITIONS)}")
-        if len(self.datasets) * len(self.variants()) * len(self.seeds) > MAX_RUNS:
+        for name in self.conditions:
+            if name not in CONDITIONS:
+                raise InputError(f"There is no condition {name!r}.{suggestion(name, CONDITIONS)}")
+        variants = self.variants()
+        if len(self.datasets) * len(variants) * len(self.seeds) > MAX_RUNS:
             raise InputError(f"The study has more runs than the limit of {MAX_RUNS:,}.")
-        for name in {name for pair in self.planned_contrasts() for name in pair[:2]} - set(self.variants()):
-            raise InputError(f"A contrast names {name!r}, which is not among {', '.join(self.variants())}.")
-        for name, settings in ((name, self.settings | entry) for name, entry in self.datasets.items()):
+        for treatment, control, _ in self.planned_contrasts():
+            for name in (treatment, control):
+                if name not in variants:
+                    raise InputError(f"A contrast names {name!r}, which is not among {', '.join(variants)}.")
+
+    def _check_settings(self) -> None:
+        """A file from someone else must not be able to run their code or upload a model."""
+        reserved = ("condition", "penalty", "noise", "seed", "push_to_hub", "trust_remote_code")
+        for name, entry in self.datasets.items():
+            settings = self.settings | entry
             if "data" not in settings:
                 raise InputError(f"The data set {name!r} has no `data`.")
-            # A file from someone else must not be able to run their code or upload a model.
-            reserved = {"condition", "penalty", "noise", "seed", "push_to_hub", "trust_remote_code"}
-            for option in reserved & set(map(field_name, settings)):
-                raise InputError(f"A study's settings cannot hold {option}: the grid or the command line decides it.")
-        if any(
-            "data" not in entry or "trust_remote_code" in map(field_name, entry)
-            for entry in self.reading_times.values()
-        ):
-            raise InputError("Each entry of reading_times needs `data`, and cannot hold trust_remote_code.")
+            for keyword in map(keyword_of, settings):
+                if keyword in reserved:
+                    raise InputError(f"A study's settings cannot hold {keyword}: the grid or the command decides it.")
+        for entry in self.reading_times.values():
+            if "data" not in entry or "trust_remote_code" in map(keyword_of, entry):
+                raise InputError("Each entry of reading_times needs `data`, and cannot hold trust_remote_code.")
 
     def variants(self) -> dict[str, dict[str, Any]]:
-        """Each condition, with the options that make it. A fixed gate brings its adaptive twin."""
+        """Each condition, with the options that make it. A fixed gate brings the model that calibrates it."""
         if self.task == "lm":
-            control = {CONTROL: {"noise": False, "penalty": 0}} if self.control else {}
+            control = {CONTROL: {"noise": False, "penalty": 0.0}} if self.control else {}
             return control | {f"penalty-{penalty:g}": {"penalty": penalty, "noise": True} for penalty in self.penalties}
-        twins = [ADAPTIVE_TWINS[name] for name in self.conditions if name in ADAPTIVE_TWINS]
-        return {name: {"condition": name} for name in [*self.conditions, *twins]}
+        adaptive = [CALIBRATED_BY[name] for name in self.conditions if name in CALIBRATED_BY]
+        return {name: {"condition": name} for name in [*self.conditions, *adaptive]}
 
     def runs(self) -> list[Run]:
         return [
@@ -112,11 +132,8 @@ class Study(Options, kw_only=True, frozen=True):
             families = self.contrasts if isinstance(self.contrasts, dict) else {"planned": self.contrasts}
             return [(*pair, family) for family, pairs in families.items() for pair in pairs]
         names = self.variants()
-        defaults = (
-            {"primary": [(name, CONTROL) for name in names if name != CONTROL]}
-            if self.task == "lm"
-            else DEFAULT_CONTRASTS
-        )
+        against_control = {"primary": [(name, CONTROL) for name in names if name != CONTROL]}
+        defaults = against_control if self.task == "lm" else DEFAULT_CONTRASTS
         return [(*pair, family) for family, pairs in defaults.items() for pair in pairs if set(pair) <= set(names)]
 
 
@@ -136,7 +153,8 @@ def _check_size(text: str) -> None:
     """Refuse a file that would take long to build, counting each alias as all that it stands for."""
     if len(text) > MAX_SIZE:
         raise InputError(f"The study file is larger than the limit of {MAX_SIZE:,} characters.")
-    values, sizes = 0, dict[str | None, int]()
+    values = 0
+    sizes: dict[str | None, int] = {}  # by anchor
     enclosing: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, yaml.SafeLoader):
         values += 1
@@ -176,5 +194,5 @@ def located(settings: dict[str, Any], base: Path) -> dict[str, Any]:
         path = base / Path(str(value)).expanduser()
         return str(path) if path.exists() else str(value)
 
-    named = {field_name(name): value for name, value in settings.items()}
+    named = {keyword_of(name): value for name, value in settings.items()}
     return {name: locate(value) if name in PATHS else value for name, value in named.items()}

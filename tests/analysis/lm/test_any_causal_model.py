@@ -205,7 +205,7 @@ def test_a_window_past_the_training_context_must_be_asked_for(tokenizer, monkeyp
     model, said = tiny_lm(vocab_size=400, training_context=8), []
     monkeypatch.setattr(modeling_wmgpt2.logger, "warning_once", said.append)
     assert set(scored(model, tokenizer, samples=2).surprisal_window) == {8} and not said
-    with pytest.raises(InputError, match="--past-training-context"):
+    with pytest.raises(InputError, match="`past_training_context"):
         scored(model, tokenizer, window=9)
     scored(model, tokenizer, window=9, samples=2, past_training_context=True)
     assert "trained on 8 tokens" in said[0]

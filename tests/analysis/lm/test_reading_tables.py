@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import event, given, settings
+from hypothesis import assume, event, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from support import TESTS
@@ -67,6 +67,8 @@ def honest_tables(draw):
     table = table.sample(frac=1, random_state=0) if order == "shuffled" else table
     table = table.sort_values(keys[order], kind="stable") if order in keys else table
     if names["position"] is None:
+        # With its order lost and its texts under an unknown name, a table is no longer an honest one.
+        assume(names["text_id"] != "Geschichte" or order not in ("shuffled", "by place"))
         table = table.drop(columns="position")
     return table.rename(columns=names), draw(st.sampled_from(",;\t"))
 
@@ -80,7 +82,7 @@ def test_an_honest_table_never_gives_another_number(score, tmp_path_factory, wri
         result = score(path)
     except InputError as error:
         event("refused")
-        assert re.search(r"--\w+", str(error))
+        assert re.search(r"`\w+[`=]", str(error))
     else:
         event("scored")
         assert_allclose(result.surprisal, score(STORIES).surprisal[result.key.str[1:].astype(int)], atol=1e-3)
@@ -115,7 +117,7 @@ def test_honest_units_never_give_another_number(tmp_path_factory, written):
     try:
         result = fit(path, surprisal_column=column)
     except InputError as error:
-        assert re.search(r"--\w+", str(error))
+        assert re.search(r"`\w+[`=]", str(error))
         result = fit(path, surprisal_column=column, **settled)
     figures = ["rows", "delta_ll", "slope_sum"]
     assert_allclose(result.results[figures], fit("array.json").results[figures], rtol=1e-6)
@@ -152,17 +154,17 @@ def test_a_counter_of_a_usual_name_gives_the_order_and_is_shown(score, caplog):
     [
         (
             "two-conditions.csv",
-            "--text-id-column",
+            "`text_id_column",
             {"text_id_column": ["text_id", "condition"]},
             ["The value is returned.", "The value are returned."],
         ),
         (
             "sentence-and-word.csv",
-            "--text-column sentence",
+            "`text_column='sentence'`",
             {"text_column": "sentence"},
             ["The function will return the value", "He ate the value"],
         ),
-        ("table-as-txt.txt", "--text-column", {"text_column": "stimulus"}, ["It is here."]),
+        ("table-as-txt.txt", "`text_column", {"text_column": "stimulus"}, ["It is here."]),
     ],
 )
 def test_a_table_with_two_readings_names_the_option_that_settles_it(score, name, option, settled, texts):
@@ -186,7 +188,7 @@ def test_invisible_characters_change_nothing_but_joiners_stay(score):
 
 def test_a_row_of_data_is_no_header(classifier_folder):
     assert len(predict(classifier_folder, CASES / "commas-in-a-tsv.tsv")) == 3
-    with pytest.raises(InputError, match="--text-column"):
+    with pytest.raises(InputError, match="`text_column"):
         predict(classifier_folder, CASES / "header-in-data.csv")
     assert len(predict(classifier_folder, CASES / "header-in-data.csv", text_column="utterance")) == 4
 
@@ -206,12 +208,12 @@ def test_readers_under_another_programs_names(caplog):
 @pytest.mark.parametrize(
     ("name", "option", "settled", "column", "expected"),
     [
-        ("german.csv", "--language", {"language": "de"}, "delta_ll", 0.001),
-        ("dot-thousands.csv", "--decimal", {"decimal": ","}, "slope_sum", 18.2),
-        ("seconds.csv", "--time-unit s", {"time_unit": "s"}, "slope_sum", 6.10),
+        ("german.csv", "`language", {"language": "de"}, "delta_ll", 0.001),
+        ("dot-thousands.csv", "`decimal", {"decimal": ","}, "slope_sum", 18.2),
+        ("seconds.csv", "`time_unit='s'`", {"time_unit": "s"}, "slope_sum", 6.10),
         (
             "log-probabilities.csv",
-            "--log-probabilities",
+            "`log_probabilities",
             {"log_probabilities": True, "unit": "bits"},
             "slope_sum",
             6.10,
@@ -234,7 +236,7 @@ def test_times_of_zero_and_codes_for_missing_are_excluded():
 
 def test_residual_times_must_be_named_and_then_lose_no_row():
     table = pd.read_json(CASES / "array.json").assign(time=lambda rows: rows.time - 300)
-    with pytest.raises(InputError, match="--time-unit other"):
+    with pytest.raises(InputError, match="`time_unit='other'`"):
         fit(table)
     assert fit(table, time_unit="other").results.delta_ll[0] == pytest.approx(fit("array.json").results.delta_ll[0])
 
@@ -265,8 +267,11 @@ def test_stimuli_may_be_sentences(tmp_path, lm_folder):
 @pytest.mark.parametrize(
     ("change", "option"),
     [
-        (lambda rows: rows[["word"]].assign(item=rows.index + 1), "--text-id-column"),
-        (lambda rows: rows.assign(IA_LABEL=rows.word, word=rows.word.mask(rows.position == 1, "NA")), "--word-column"),
+        (lambda rows: rows.rename(columns={"text_id": "Nr"}).assign(position=rows.index), "`text_id_column"),
+        (lambda rows: rows.set_axis(["Nr", "zone", "word"], axis=1).sort_values("zone"), "`position_column"),
+        (lambda rows: rows.set_axis(["Nr", "Ort", "word"], axis=1).sample(frac=1, random_state=0), "`position_column"),
+        (lambda rows: rows[["word"]].assign(item=rows.index + 1), "`text_id_column"),
+        (lambda rows: rows.assign(IA_LABEL=rows.word, word=rows.word.mask(rows.position == 1, "NA")), "`word_column"),
     ],
 )
 def test_a_usual_name_that_the_data_contradicts(score, change, option):
@@ -276,9 +281,9 @@ def test_a_usual_name_that_the_data_contradicts(score, change, option):
 
 def test_what_a_fit_cannot_know_is_asked_for():
     table = pd.read_csv(CASES / "sentence-edges.csv").assign(position=lambda rows: rows.index + 1)
-    with pytest.raises(InputError, match="--stimuli"):
+    with pytest.raises(InputError, match="`stimuli"):
         fit(table[table.word != "dawn."], exclude_sentence_edges=True)
-    with pytest.raises(InputError, match="--unit nats or bits"):
+    with pytest.raises(InputError, match="`unit='nats'` or `unit"):
         fit("log-probabilities.csv", log_probabilities=True)
 
 

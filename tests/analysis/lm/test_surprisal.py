@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from cogformers.analysis import surprisal
-from cogformers.analysis.lm import word_tables
+from cogformers.analysis.lm import word_input
 from cogformers.analysis.lm.alignment import join_words
 from cogformers.errors import InputError
 
@@ -212,7 +212,7 @@ def items():
 
 
 def test_repeated_and_shuffled_rows_come_back_as_they_were(plain, items, monkeypatch):
-    monkeypatch.setattr(word_tables, "CHUNK", 2)
+    monkeypatch.setattr(word_input, "CHUNK", 2)
     expected = items.assign(surprisal=nats(plain, TEXTS[::2]).surprisal)
     for rows in (expected, pd.concat([expected, expected[2:]]).sample(frac=1, random_state=0)):
         table = nats(plain, rows, text_id_column=["item", "condition"])
@@ -233,7 +233,7 @@ def test_tables_that_would_give_a_wrong_context_are_refused(plain, items):
         (items, "item", "Position 1 of text '1' has both 'The' and 'If'"),
         (items.drop(2), "condition", "No row has position 3 of text 'a'"),
         (items.drop(0), "condition", "No row has position 1 of text 'a'"),
-        (items.drop(columns="position").assign(subject=items.index % 2), "condition", "--position-column"),
+        (items.drop(columns="position").assign(subject=items.index % 2), "condition", "`position_column"),
         (items.assign(condition=items.condition.where(items.position == 1)), "condition", "empty in data row 2"),
         (pd.concat([items[:4]] * 3).drop(columns="position"), "condition", "the same 4 words come 3 times"),
         (items.assign(word="x" * 10_001), "condition", "limit of 10,000"),
@@ -242,7 +242,7 @@ def test_tables_that_would_give_a_wrong_context_are_refused(plain, items):
             nats(plain, table, text_id_column=identity)
     with pytest.raises(InputError, match="samples cannot be"):
         nats(plain, TEXTS, samples=10**9)
-    with pytest.raises(InputError, match=r"not a whole|causal language model"):
+    with pytest.raises(InputError, match=r"not a complete|causal language model"):
         surprisal(MINILM, TEXTS)
 
 

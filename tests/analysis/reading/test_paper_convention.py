@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from cogformers.analysis import reading_times, surprisal
 from cogformers.analysis.lm.geometry import prediction_vectors
-from cogformers.analysis.lm.surprisal_tables import load_scorer
+from cogformers.analysis.lm.models import load_scorer
 from cogformers.analysis.options import ScoringOptions
 from cogformers.errors import InputError
 
@@ -50,7 +50,7 @@ def test_the_window_is_511_and_geometry_has_no_start_token(lm_folder):
     expected = model(torch.tensor([tokenizer.encode("The value")])).logits[:, -1].log_softmax(-1).detach()
     assert_allclose(prediction_vectors(load_scorer(model, tokenizer, options), ["The value"]), expected, atol=1e-4)
     model.config.n_positions = model.config.training_context = 512
-    assert load_scorer(model, tokenizer, options).window == 511
+    assert load_scorer(model, tokenizer, options).sliding.window == 511
 
 
 def test_a_users_own_option_holds_beside_the_convention(lm_folder, tmp_path):
@@ -102,7 +102,7 @@ def test_exclusions_and_lags(trials, task):
 def test_what_the_convention_cannot_read_is_refused(trials):
     with pytest.raises(InputError, match="neither yes nor no"):
         reading_times([], trials, **READY, maze_correct_column="sentence")
-    with pytest.raises(InputError, match="need --convention paper"):
+    with pytest.raises(InputError, match="need `convention='paper'`"):
         reading_times([], trials, surprisal_column="a", first_fixation_column="ffd")
     with pytest.raises(InputError, match="one row for each participant and word"):
         reading_times([], pd.concat([trials, trials]), **READY)

@@ -123,7 +123,7 @@ def test_omitted_words_need_the_stimuli_and_then_have_their_whole_context(tmp_pa
     assert_allclose(
         fit.predictors.surprisal_m_lag0, surprisal(lm_folder, stimuli, samples=2).surprisal[partial.index % 180]
     )
-    with pytest.raises(InputError, match="--participant-column"):
+    with pytest.raises(InputError, match="`participant_column"):
         reading_times(lm_folder, rows.rename(columns={"participant": "who"}))
     with pytest.raises(InputError, match="is 'other', but"):
         reading_times(lm_folder, partial.assign(word="other"), stimuli=tmp_path / "stimuli.csv")

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from cogformers.train import train_lm
 from cogformers.train.lm import learned
 from cogformers.train.lm.learned import measure_learning
-from cogformers.train.options import LMOptions
+from cogformers.train.recipe import Start
 
 
 def blocks(rows):
@@ -22,6 +22,7 @@ def blocks(rows):
 
 
 IDS = torch.randint(50, (6, 40), generator=torch.Generator().manual_seed(0))
+CPU = torch.device("cpu")
 TRAIN = [[1, 1, 2, 7] * 10] * 3
 VALIDATION = [*IDS[:5].tolist(), IDS[5, :11].tolist()]
 
@@ -31,9 +32,8 @@ def test_the_figures_of_a_noise_free_model_by_hand(tmp_path):
     model, start = tiny_lm(memory_noise=False), tiny_lm(memory_noise=False)
     model.save_pretrained(tmp_path / "model")
     start.save_pretrained(tmp_path / "start")
-    figures = measure_learning(
-        tmp_path / "model", LMOptions(from_model=str(tmp_path / "start")), blocks(TRAIN), blocks(VALIDATION)
-    )
+    saved_start = Start(str(tmp_path / "start"), None, start.config)
+    figures = measure_learning(tmp_path / "model", saved_start, blocks(TRAIN), blocks(VALIDATION), CPU)
 
     rows = [torch.tensor(row) for row in VALIDATION]
     targets = torch.cat([row[1:] for row in rows])
@@ -47,9 +47,9 @@ def test_the_figures_of_a_noise_free_model_by_hand(tmp_path):
     counts = Counter(token for row in TRAIN for token in row)
     unigram = -sum(math.log((counts[token] + 1) / (120 + 50)) for token in targets.tolist()) / len(targets)
     expected = {
-        "eval_unigram_perplexity": math.exp(unigram),
-        "eval_start_perplexity": math.exp(in_context(start)),
-        "eval_context_gain": (alone - in_context(model)) / math.log(2),
+        "unigram_perplexity": math.exp(unigram),
+        "start_perplexity": math.exp(in_context(start)),
+        "context_gain": (alone - in_context(model)) / math.log(2),
     }
     assert figures == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
@@ -69,7 +69,7 @@ def test_at_the_span_the_noise_is_as_large_as_the_values():
 @pytest.mark.parametrize(("penalty", "settled"), [(0, 1), (0.01, 0)])
 def test_decay_has_not_settled_while_the_objective_still_pushes_it(tmp_path, penalty, settled):
     tiny_lm(initial_decay=0.01, precision_penalty=penalty).save_pretrained(tmp_path)
-    assert measure_learning(tmp_path, LMOptions(), blocks(TRAIN), blocks(VALIDATION))["eval_decay_settled"] == settled
+    assert measure_learning(tmp_path, None, blocks(TRAIN), blocks(VALIDATION), CPU)["decay_settled"] == settled
 
 
 @pytest.fixture
@@ -102,4 +102,4 @@ def test_a_frozen_decay_is_named(train, lm_folder):
 
 def test_a_run_that_ends_far_worse_names_the_remedy(train, lm_folder):
     _, said = train(from_model=lm_folder, max_steps=3, learning_rate=1.0)
-    assert "far worse than it began" in said and "--learning-rate" in said
+    assert "far worse than it began" in said and "`learning_rate`" in said

@@ -16,9 +16,10 @@ from cogformers import WMGPT2Config, WMGPT2ForCausalLM, local_start
 from cogformers.errors import InputError
 from cogformers.train import WMTrainer, train_lm
 from cogformers.train.lm import decay_schedule
-from cogformers.train.lm import training as lm
 from cogformers.train.lm.muon import MuonAdamW
-from cogformers.train.options import LMOptions
+from cogformers.train.lm.options import LMOptions
+from cogformers.train.lm.recipe import resolve
+from cogformers.train.lm.training import make_model
 
 SHAPE = {"vocab_size": 20, "n_positions": 24, "n_embd": 32, "n_layer": 2, "n_head": 2}
 
@@ -221,11 +222,15 @@ def test_accumulation_changes_no_weight(tmp_path, loaded):
 
 
 def test_the_paper_preset_is_the_papers(tmp_path):
-    options = lm.complete(LMOptions.parse({"preset": "paper"}))
+    options = resolve(LMOptions.parse({"preset": "paper"}))
     with torch.device("meta"):
-        config = lm._make_model(options, AutoTokenizer.from_pretrained(GPT2)).config
+        config = make_model(options, AutoTokenizer.from_pretrained(GPT2)).config
     assert (config.activation_function, config.vocab_size, config.bias) == ("gelu", 50_304, False)
-    assert (options.learning_rate, options.max_steps, options.batch_size * options.context) == (6e-4, 16_000, 65_536)
+    assert (
+        options.schedule.learning_rate,
+        options.schedule.max_steps,
+        options.schedule.batch_size * options.context,
+    ) == (6e-4, 16_000, 65_536)
     assert config.initial_decay == pytest.approx(1.3132617)
 
     trainer = trainer_for(tiny_lm(recipe=config.recipe), tmp_path, {"learning_rate": 6e-4, "weight_decay": 0.1})
@@ -239,7 +244,7 @@ def test_the_paper_preset_is_the_papers(tmp_path):
     ("options", "rate"), [({}, 1.2e-2), ({"recipe": "paper"}, 3e-3), ({"arguments": {"optim": "adamw_torch"}}, 3e-3)]
 )
 def test_a_presets_learning_rate_suits_its_optimiser(options, rate):
-    assert lm.complete(LMOptions.parse({"preset": "tiny"} | options)).learning_rate == rate
+    assert resolve(LMOptions.parse({"preset": "tiny"} | options)).schedule.learning_rate == rate
 
 
 @pytest.mark.parametrize("arguments", [{}, {"gradient_accumulation_steps": 2}, {"max_steps": 20}])

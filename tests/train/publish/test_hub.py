@@ -114,7 +114,7 @@ def test_a_push_checks_first_and_loses_nothing(hub, tmp_path):
     lines += [[*lm, "--output", "a", "--set", "hub_strategy=all_checkpoints"]]
     lines += [[*lm, "--output", "b", "--set", "hub_revision=new", "--set", "hub_strategy=end"]]
     result = python("-c", RUN, json.dumps(lines, default=str), env=hub.environment, cwd=tmp_path)
-    expected = "is damaged", "not whole JSON", "not whole JSON", "403. Use a token", "done", "done", "or end", "done"
+    expected = "is damaged", "not valid JSON", "not whole JSON", "403. Use a token", "done", "done", "or end", "done"
     for said, part in zip(result.stdout.splitlines(), expected, strict=True):
         assert part in said
     assert "me/damaged" not in hub.commits and hub.commits["me/theirs"] == [{}]
@@ -174,7 +174,7 @@ def test_other_peoples_code_runs_only_when_trusted(tmp_path):
     assert load_model(AutoModelForCausalLM, tmp_path).config.n_embd == 16
     config = tmp_path / "config.json"
     config.write_text(config.read_text().replace('"wmgpt2"', '"theirs"'))
-    with pytest.raises(InputError, match="--trust-remote-code"):
+    with pytest.raises(InputError, match="`trust_remote_code"):
         load_model(AutoModelForCausalLM, tmp_path)
 
 

@@ -1,10 +1,11 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from cogformers.head_loss import head_loss
+from cogformers.fast_ops import head_loss, lean_linear
 
 
 @given(tokens=st.sampled_from([1, 5, 600]), words=st.sampled_from([2, 1024, 1025, 2500]), ignored=st.floats(0, 1))
@@ -25,3 +26,13 @@ def test_logits_near_minus_100_survive_bf16():
     with torch.autocast("cpu", torch.bfloat16):
         _, each = head_loss(hidden, weight, targets)
     assert_close(each, F.cross_entropy(hidden @ weight.T, targets, reduction="none"), atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("gelu", [False, True])
+def test_lean_linear_is_as_near_to_float64_as_bf16_allows(gelu):
+    inputs = [(torch.randn(shape) * 3).requires_grad_() for shape in ((2, 70, 48), (48, 32), (32,))]
+    x, weight, bias = (tensor.double() for tensor in inputs)
+    outputs = lean_linear(*inputs, gelu), (F.gelu(x, approximate="tanh") if gelu else x) @ weight + bias
+    direction = torch.randn(2, 70, 32)
+    ours, exact = ([output, *torch.autograd.grad((output * direction).sum(), inputs)] for output in outputs)
+    assert all((mine - right).norm() < 0.01 * right.norm() for mine, right in zip(ours, exact, strict=True))

@@ -1,0 +1,108 @@
+"""From a model's predictions over a text to surprisal: the word-boundary correction and the Monte Carlo error.
+
+A token's surprisal is −log of its probability, averaged over the noise samples. A word's is the sum over its tokens.
+
+GPT-2 and its like keep a space with the word after it, although a reader needs that space to know that the word before
+it has ended. The correction (Pimentel and Meister 2024) moves it there. With B the probability of a word boundary:
+
+    surprisal of a word = Σ surprisals of its tokens + log B(before it) − log B(after it)
+"""
+
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+from .alignment import Aligned
+from .windows import Plan, Window
+
+GROUPS = 100  # Samples are pooled in this many groups, so that memory does not grow with their number.
+GROUP_TOKENS = 5_000_000  # A text of over 50,000 tokens has fewer groups, down to …
+FEWEST_GROUPS = 10
+
+Shares: TypeAlias = sparse.csr_array  # [units, tokens]: how much of each token is each word's or region's
+
+
+class Masses(NamedTuple):
+    """The three probabilities that are kept of each prediction."""
+
+    target: np.ndarray  # of the token that does follow
+    boundary: np.ndarray  # B: of any token that starts with a space or ends the text
+    no_space: np.ndarray  # of any token that does not start with a space
+
+
+class TextScores:
+    """A text's predictions, which the scorer fills in. Surprisals come out in nats.
+
+    Args:
+        starts_with_space: whether each token of the vocabulary does.
+    """
+
+    def __init__(self, aligned: Aligned, plan: Plan, samples: int, starts_with_space: np.ndarray) -> None:
+        self.aligned = aligned
+        self.row_of_token = plan.row_of_token
+        tokens = len(aligned.ids)
+        most_groups = np.clip(GROUP_TOKENS // max(tokens, 1), FEWEST_GROUPS, GROUPS)
+        self.group_sizes = np.bincount(np.arange(samples) % most_groups)
+        self.sums = Masses(*np.full((3, len(self.group_sizes), plan.rows), np.nan))  # each is [groups, rows]
+        self.entropy = np.full(plan.rows, np.nan)
+
+        # B applies only at whitespace and at the text's two ends. A first token without a space takes `no_space`.
+        has_space = starts_with_space[aligned.ids]
+        is_first = np.arange(tokens) == 0
+        self.boundary_before = has_space & (aligned.after_space | is_first)
+        self.no_space_before = ~has_space & is_first
+        self.boundary_after = np.append(self.boundary_before[1:], starts_with_space.any())[:tokens]
+
+    def record(self, window: Window, sums: Masses, entropy: np.ndarray | None) -> None:
+        for mine, theirs in zip(self.sums, sums, strict=True):
+            mine[:, window.rows] = theirs
+        if entropy is not None:
+            self.entropy[window.rows] = entropy
+
+    def leave_unscored(self, is_unscored: np.ndarray) -> None:
+        self.sums.target[:, self.row_of_token[is_unscored]] = np.nan
+
+    def word_shares(self, words: int) -> Shares:
+        """A token that spans several words is shared equally among them."""
+        spans = self.aligned.last_word - self.aligned.first_word + 1
+        token = np.repeat(np.arange(len(spans)), spans)
+        place_in_span = np.arange(len(token)) - (spans.cumsum() - spans)[token]
+        word = self.aligned.first_word[token] + place_in_span
+        return sparse.csr_array((1 / spans[token], (word, token)), (words, len(spans)))
+
+    def surprisal(self, shares: Shares, corrected: bool) -> np.ndarray:
+        means = Masses(*(sums.sum(0) / self.group_sizes.sum() for sums in self.sums))
+        return shares @ self._token_surprisal(means, corrected)
+
+    def word_bits(self, words: int, corrected: bool) -> np.ndarray:
+        """Each word's surprisal in bits, which is NaN for a word without tokens."""
+        shares = self.word_shares(words)
+        return np.where(shares.sum(1) > 0, self.surprisal(shares, corrected), np.nan) / np.log(2)
+
+    def standard_error(self, shares: Shares, corrected: bool) -> np.ndarray:
+        """The Monte Carlo error of `surprisal`, by the jackknife: how much it varies as each group is left out."""
+        groups = len(self.group_sizes)
+        if groups == 1:
+            return np.full(shares.shape[0], np.nan)
+        totals = [sums.sum(0) for sums in self.sums]
+        estimates = []
+        for group, size in enumerate(self.group_sizes):
+            rest = (
+                np.maximum(total - sums[group], total * 1e-15) for total, sums in zip(totals, self.sums, strict=True)
+            )
+            means = Masses(*(sums / (self.group_sizes.sum() - size) for sums in rest))
+            estimates.append(shares @ self._token_surprisal(means, corrected))
+        return np.std(estimates, 0) * np.sqrt(groups - 1)
+
+    def _token_surprisal(self, means: Masses, corrected: bool) -> np.ndarray:
+        logs = Masses(*(np.log(mean.clip(np.finfo(float).tiny, 1)) for mean in means))
+        before = self.row_of_token
+        after = self.row_of_token + 1
+        surprisal = -logs.target[before]
+        if corrected:
+            surprisal += np.where(self.boundary_before, logs.boundary[before], 0)
+            surprisal += np.where(self.no_space_before, logs.no_space[before], 0)
+            surprisal = np.maximum(surprisal, 0)  # Only rounding can make it negative.
+            surprisal -= np.where(self.boundary_after, logs.boundary[after], 0)
+        return surprisal + 0.0  # not −0.0

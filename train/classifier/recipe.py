@@ -1,0 +1,148 @@
+"""The classifier's defaults, and what they and the user's options come to."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ...classification.metric_names import GREATER_IS_BETTER
+from ...configuration import TCAConfig
+from ...errors import InputError, as_input_error, option
+from ..recipe import Recipe, Schedule, Start, check_options, settings_identity, training_device, training_dtype
+from .conditions import CONDITIONS
+from .options import ClassifierOptions
+
+StartsFrom = Literal["scratch", "embeddings", "whole"]
+
+SHAPE = {
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 512,
+    "hidden_dropout_prob": 0.0,
+    "attention_probs_dropout_prob": 0.0,
+}
+SWITCHES = ("attention_type", "branch_norm", "branch_norm_scope", "gate", "load_weights", "detach_load")
+VOCAB_SIZE = 16_384
+MAX_LENGTH = 512
+MOST_EPOCHS = 30
+DROPOUT_A_TOKEN = 1 / 250  # A longer text can spare a larger share of its tokens.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defaults:
+    learning_rate: float
+    batch_size: int
+    epochs: int
+    least_steps: int  # A small table gets more epochs, to reach these.
+    most_token_dropout: float
+    weight_average: float
+
+
+DEFAULTS = {
+    "scratch": Defaults(
+        learning_rate=5e-4, batch_size=32, epochs=3, least_steps=400, most_token_dropout=0.25, weight_average=0.2
+    ),
+    "embeddings": Defaults(
+        learning_rate=3e-4, batch_size=64, epochs=3, least_steps=400, most_token_dropout=0.25, weight_average=0.0
+    ),
+    "whole": Defaults(
+        learning_rate=1e-4, batch_size=64, epochs=2, least_steps=150, most_token_dropout=0.0, weight_average=0.0
+    ),
+}
+
+
+@dataclass(frozen=True)
+class ClassifierRecipe(Recipe):
+    options: ClassifierOptions
+    starts_from: StartsFrom
+    model_fields: dict[str, Any]  # of the config, over its defaults or over those of the start
+    max_length: int
+    weight_average: float
+    best_metric: str  # which chooses among the evaluated weights
+    greater_is_better: bool
+
+    def schedule(self, rows: int) -> Schedule:
+        defaults = DEFAULTS[self.starts_from]
+        batch_size = self.options.batch_size or defaults.batch_size
+        enough_epochs = math.ceil(defaults.least_steps / math.ceil(rows / batch_size))
+        return Schedule(
+            batch_size=batch_size,
+            learning_rate=self.options.learning_rate or defaults.learning_rate,
+            epochs=self.options.epochs or max(defaults.epochs, min(enough_epochs, MOST_EPOCHS)),
+            max_steps=self.options.max_steps or 0,
+        )
+
+    def token_dropout(self, median_length: float) -> float:
+        if self.options.token_dropout is not None:
+            return self.options.token_dropout
+        return min(DEFAULTS[self.starts_from].most_token_dropout, median_length * DROPOUT_A_TOKEN)
+
+
+def resolve(options: ClassifierOptions) -> ClassifierRecipe:
+    check_options(options, TCAConfig)
+    start = Start.of(options)
+    model_fields = switches(options.condition) | options.config
+    if start is None:
+        model_fields = SHAPE | model_fields
+        with as_input_error():
+            TCAConfig(**model_fields)
+    starts_from = _starts_from(start, model_fields, options)
+
+    positions = (
+        options.config.get("max_position_embeddings", math.inf)
+        if start is None
+        else start.config.max_position_embeddings
+    )
+    max_length = options.max_length or min(MAX_LENGTH, positions)
+    if not 4 <= max_length <= positions:
+        raise InputError(
+            f"{option('max_length')} must be at least 4, and no more than the model's positions ({positions})."
+        )
+
+    directions = GREATER_IS_BETTER | {"loss": False}
+    best_metric = str(options.arguments.get("metric_for_best_model", "accuracy")).removeprefix("eval_")
+    if best_metric not in directions:
+        raise InputError(f"metric_for_best_model must be one of {', '.join(directions)}.")
+
+    device = training_device(options)
+    default_average = DEFAULTS[starts_from].weight_average
+    return ClassifierRecipe(
+        options=options,
+        start=start,
+        device=device,
+        dtype=training_dtype(options, device),
+        arguments=options.arguments,
+        identity=settings_identity(options),
+        starts_from=starts_from,
+        model_fields=model_fields,
+        max_length=max_length,
+        weight_average=default_average if options.weight_average is None else options.weight_average,
+        best_metric=best_metric,
+        greater_is_better=directions[best_metric],
+    )
+
+
+def switches(condition: str | None) -> dict[str, Any]:
+    """A condition sets every switch, so that none is left over from a checkpoint."""
+    if condition is None:
+        return {}
+    return {name: getattr(TCAConfig, name) for name in SWITCHES} | CONDITIONS[condition]
+
+
+def _starts_from(start: Start | None, model_fields: dict[str, Any], options: ClassifierOptions) -> StartsFrom:
+    if start is None:
+        options.refuse(["encoder"], f"without {option('from_model')}")
+        return "scratch"
+    kind = start.config.model_type
+    if kind == TCAConfig.model_type:
+        options.refuse(["encoder"], "to a cogformers classifier, which is taken whole")
+        return "whole"
+    if kind != "bert":
+        raise InputError(
+            f"{option('from_model')} takes a BERT or a cogformers classifier, and {start.name} is a {kind}."
+        )
+    if options.encoder is not None:
+        return options.encoder
+    with as_input_error():
+        config = TCAConfig(**{name: value for name, value in model_fields.items() if name in SWITCHES})
+    return "whole" if config.takes_whole_encoder() else "embeddings"

@@ -1,0 +1,157 @@
+"""The presets of `train lm`, and what they and the user's options come to."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from accelerate.utils import parse_flag_from_env
+
+from ...common.files import read_json, require_file
+from ...configuration import WMGPT2Config
+from ...errors import InputError, as_input_error, option
+from ..recipe import Recipe, Schedule, Start, check_options, settings_identity, training_device, training_dtype
+from .options import LMOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    """What each option is when the user does not say."""
+
+    shape: dict[str, Any] = field(default_factory=dict)
+    recipe: str | None = None
+    context: int
+    tokenizer: str | None = None  # by name, or else one of `vocab_size` tokens is trained
+    vocab_size: int | None = None
+    batch_size: int
+    adamw_rate: float
+    muon_rate: float
+    epochs: float | None = None
+    max_steps: int | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)  # These belong to the preset's own length.
+
+
+PRESETS = {
+    "tiny": Preset(
+        shape={"n_layer": 2, "n_head": 4, "n_embd": 128},
+        recipe="ours",
+        context=128,
+        vocab_size=4096,
+        batch_size=16,
+        adamw_rate=3e-3,
+        muon_rate=1.2e-2,
+        epochs=1.0,
+    ),
+    "small": Preset(
+        shape={"n_layer": 6, "n_head": 6, "n_embd": 384},
+        recipe="ours",
+        context=256,
+        vocab_size=16384,
+        batch_size=16,
+        adamw_rate=1e-3,
+        muon_rate=5e-3,
+        epochs=3.0,
+    ),
+    "paper": Preset(
+        shape={"n_layer": 12, "n_head": 12, "n_embd": 768, "bias": False, "activation_function": "gelu"},
+        recipe="paper",
+        context=512,
+        tokenizer="openai-community/gpt2",
+        batch_size=128,
+        adamw_rate=6e-4,
+        muon_rate=2e-3,
+        max_steps=16_000,
+        arguments={"warmup_steps": 500},
+    ),
+}
+
+
+def _fine_tuning(start: Start) -> Preset:
+    context = getattr(start.config, "training_context", None) or start.config.n_positions
+    return Preset(context=context, tokenizer=start.name, batch_size=8, adamw_rate=5e-5, muon_rate=5e-5, epochs=1.0)
+
+
+@dataclass(frozen=True)
+class LMRecipe(Recipe):
+    options: LMOptions
+    schedule: Schedule
+    context: int
+    tokenizer: str | None  # None trains one of `vocab_size` tokens
+    vocab_size: int
+    model_fields: dict[str, Any]  # of the config, over its defaults or over those of the start
+    may_take_muon: bool
+    cools_down: bool  # whether it has our schedule of the learning rate, and not a cosine
+
+
+def resolve(options: LMOptions) -> LMRecipe:
+    check_options(options, WMGPT2Config)
+    if "recipe" in options.config:
+        raise InputError(f"recipe cannot be set that way. Use {option('recipe')}.")
+    start = Start.of(options)
+    if start is None:
+        preset = PRESETS[options.preset or "small"]
+    else:
+        options.refuse(["preset", "recipe"], f"beside {option('from_model')}, which decides the shape and the recipe")
+        if start.config.model_type not in ("gpt2", WMGPT2Config.model_type):
+            kind = start.config.model_type
+            raise InputError(f"{option('from_model')} takes a GPT-2 or a WMGPT2, and {start.name} is a {kind}.")
+        preset = _fine_tuning(start)
+
+    recipe = options.recipe or preset.recipe
+    may_take_muon = "optim" not in options.arguments and not _flattens_weights(options)
+    context = options.context or options.config.get("training_context")
+    if start is None:
+        context = context or options.config.get("n_positions")
+    filled = options.replace(
+        config=preset.shape | options.config,
+        recipe=recipe,
+        context=context or preset.context,
+        tokenizer=options.tokenizer or (None if options.vocab_size else preset.tokenizer),
+        vocab_size=options.vocab_size or preset.vocab_size,
+        batch_size=options.batch_size or preset.batch_size,
+        learning_rate=options.learning_rate
+        or (preset.muon_rate if recipe == "ours" and may_take_muon else preset.adamw_rate),
+        epochs=options.epochs or preset.epochs,
+        max_steps=options.max_steps or (None if options.epochs else preset.max_steps),
+        arguments=options.arguments if options.max_steps else preset.arguments | options.arguments,
+    )
+    assert filled.batch_size and filled.learning_rate and filled.context
+
+    named_fields = {
+        "recipe": recipe,
+        "training_context": filled.context,
+        "memory_noise": options.noise,
+        "precision_penalty": options.penalty,
+    }
+    model_fields = filled.config | {name: value for name, value in named_fields.items() if value is not None}
+    if start is None:
+        model_fields = {"n_positions": filled.context} | model_fields
+        with as_input_error():
+            WMGPT2Config(**model_fields)
+
+    device = training_device(options)
+    return LMRecipe(
+        options=options,
+        start=start,
+        device=device,
+        dtype=training_dtype(options, device),
+        arguments=filled.arguments,
+        identity=settings_identity(filled),
+        schedule=Schedule(filled.batch_size, filled.learning_rate, filled.epochs or 1, filled.max_steps or 0),
+        context=filled.context,
+        tokenizer=filled.tokenizer,
+        vocab_size=filled.vocab_size or 0,
+        model_fields=model_fields,
+        may_take_muon=may_take_muon,
+        cools_down=recipe == "ours" and not {"lr_scheduler_type", "lr_scheduler_kwargs"} & options.arguments.keys(),
+    )
+
+
+def _flattens_weights(options: LMOptions) -> bool:
+    """Whether the run will use DeepSpeed or FSDP 1, which rule Muon out."""
+    if options.arguments.get("deepspeed") or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
+        return True
+    if options.arguments.get("fsdp"):
+        settings = options.arguments.get("fsdp_config") or {}
+        settings = settings if isinstance(settings, dict) else read_json(require_file(settings))
+        return int(settings.get("version", 2)) == 1
+    return parse_flag_from_env("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION", "1") == "1"

@@ -1,0 +1,207 @@
+"""One data set of a study, read once for all its runs, and how each of those runs is done."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from ...analysis.options import ReadingTimeOptions
+from ...analysis.reading.data import ReadingData
+from ...common.files import digest, read_json
+from ...common.options import Options, keyword_of
+from ...errors import IdleOption, InputError
+from ...modeling_wmgpt2 import WMGPT2Model
+from ..classifier import recipe as classifier_recipe
+from ..classifier import training as classifier_training
+from ..classifier.conditions import CALIBRATED_BY
+from ..classifier.data import LabelledData
+from ..classifier.options import ClassifierOptions
+from ..lm import recipe as lm_recipe
+from ..lm import training as lm_training
+from ..lm.data import LMData
+from ..lm.learned import failure
+from ..lm.options import LMOptions
+from ..recipe import Recipe, settings_identity
+from ..results import Metrics
+from ..run_folder import SOURCE
+from .file import Run, Study, cache_folder, located
+
+_TIMING = ("runtime", "per_second", "preparation_time")
+AnyOptions = TypeVar("AnyOptions", bound=Options)
+Result = TypeVar("Result")
+
+
+@dataclass
+class Applied(Generic[AnyOptions, Result]):
+    options: AnyOptions  # without those that did not apply
+    result: Result
+    idle: dict[str, IdleOption]  # by keyword
+
+
+def _skipping_idle(
+    options: AnyOptions, excused: Collection[str], use: Callable[[AnyOptions], Result]
+) -> Applied[AnyOptions, Result]:
+    """Use options, and leave out each excused one that turns out not to apply."""
+    idle: dict[str, IdleOption] = {}
+    while True:
+        try:
+            return Applied(options, use(options), idle)
+        except IdleOption as error:
+            if error.keyword not in excused or error.keyword in idle:
+                raise
+            idle[error.keyword] = error
+            options = options.replace(**{error.keyword: getattr(type(options)(), error.keyword)})
+
+
+@dataclass
+class Corpus:
+    """A table of reading times that each language model is fitted to."""
+
+    data: str
+    options: ReadingTimeOptions
+    identity: dict[str, Any]
+
+
+class StudyData:
+    """
+    Args:
+        base: the folder that the study's paths start at.
+        is_format_1: whether cogformers 0.1.0 began the study. It locked options that do not apply, and pruned no
+            tokenizer, and new runs must pair with its runs.
+
+    Attributes:
+        identity: what the manifest locks.
+        idle: the options that were left out, since they do not apply to this data set.
+    """
+
+    def __init__(self, study: Study, name: str, base: Path, trust_remote_code: bool, is_format_1: bool) -> None:
+        self.study = study
+        self.name = name
+        shared = {keyword_of(key): value for key, value in study.settings.items()}
+        own = {keyword_of(key): value for key, value in study.datasets[name].items()}
+        written = shared | own
+        settings: dict[str, Any] = located(written, base) | {"trust_remote_code": trust_remote_code}
+        self._splits = {split: settings.pop(split, None) for split in ("data", "validation", "test")}
+        given = (LMOptions if study.task == "lm" else ClassifierOptions).parse(settings)
+
+        options = given.replace(min_rows=1) if is_format_1 else given
+        applied = _skipping_idle(
+            options, {*written, "min_rows"} if is_format_1 else shared.keys() - own.keys(), self._open
+        )
+        self.options = applied.options
+        self.data = applied.result
+        self.idle = applied.idle
+        self.corpora = {
+            corpus: _read_corpus(located(entry, base), is_format_1) for corpus, entry in study.reading_times.items()
+        }
+        self.identity: dict[str, Any] = {
+            "records": self.data.identity,
+            "settings": _locked_settings(given, written),
+            "reading_times": {name: corpus.identity for name, corpus in self.corpora.items()},
+        }
+        recipe: Recipe = self.data.recipe
+        if recipe.start is not None:
+            self.identity[SOURCE] = recipe.start.fingerprint()
+
+    def tokenise(self, study_folder: Path) -> None:
+        """Once, before the runs share the result."""
+        if isinstance(self.data, LMData):
+            self.data.prepare(cache_folder(study_folder, self.name))
+        else:
+            self.data.tokenized  # noqa: B018
+
+    def train(self, run: Run, study_folder: Path) -> dict[str, Any]:
+        """Do a run, and return what the study keeps of it."""
+        options = self.options.replace(seed=run.seed, **self.study.variants()[run.condition])
+        if isinstance(self.data, LMData):
+            return self._train_lm(self.data, options, run, study_folder)
+        return _train_classifier(self.data, options, run, study_folder)
+
+    def _open(self, options: Any) -> LMData | LabelledData:
+        splits = self._splits
+        if self.study.task == "lm":
+            if splits["test"] is not None:
+                raise InputError("A study of task lm scores `validation`, and has no `test`.")
+            return LMData(splits["data"], splits["validation"] or (), lm_recipe.resolve(options))
+        recipe = classifier_recipe.resolve(options)
+        self._check_conditions(options)
+        return LabelledData(splits["data"], splits["validation"], splits["test"], recipe)
+
+    def _check_conditions(self, options: ClassifierOptions) -> None:
+        """Conditions must differ, and only in what their names say."""
+        recipes = {name: classifier_recipe.resolve(options.replace(condition=name)) for name in self.study.variants()}
+        for one, other in combinations(recipes, 2):
+            if recipes[one].model_fields == recipes[other].model_fields:
+                raise InputError(
+                    f"With this `config`, the conditions {one} and {other} are one model. Leave it to them."
+                )
+        if len({recipe.starts_from for recipe in recipes.values()}) > 1:
+            raise InputError(
+                f"Say `encoder: whole` or `embeddings` for {self.name}, or its conditions would differ in that too."
+            )
+
+    def _train_lm(self, data: LMData, options: Any, run: Run, study_folder: Path) -> dict[str, Any]:
+        from ...analysis.reading.fit import reading_times
+
+        if not options.noise:
+            options = options.replace(decay_learning_rate=None)
+        saved = run.folder(study_folder)
+        results = lm_training.fit(data, saved, lm_recipe.resolve(options), cache_folder(study_folder, run.dataset))
+        metrics: dict[str, Any] = _without_timing(results.validation)
+        kept: dict[str, Any] = {"split": "validation", "metrics": metrics, "warning": failure(results.validation)}
+        if options.noise:
+            kept["decay"] = WMGPT2Model.from_pretrained(saved).decay_rates().tolist()
+        else:
+            metrics |= {name: None for name in metrics if name.startswith(("decay_", "precision_"))}
+        for name, corpus in self.corpora.items():
+            fits = reading_times(saved, corpus.data, options=corpus.options).results
+            for fit in fits.itertuples():
+                suffix = f"_{fit.time_column}" if len(fits) > 1 else ""
+                metrics[f"delta_ll_{name}{suffix}"] = fit.delta_ll
+        return kept
+
+
+def _train_classifier(data: LabelledData, options: Any, run: Run, study_folder: Path) -> dict[str, Any]:
+    budgets = None
+    if run.condition in CALIBRATED_BY:
+        adaptive = run._replace(condition=CALIBRATED_BY[run.condition])
+        budgets = read_json(adaptive.result_file(study_folder)).get("budgets")
+        if budgets is None:
+            raise InputError(f"The adaptive model that calibrates it, {adaptive.condition}, failed.")
+    saved = run.folder(study_folder)
+    results = classifier_training.fit(data, saved, classifier_recipe.resolve(options), budgets)
+    kept: dict[str, Any] = {
+        "split": "test" if results.test else "validation",
+        "metrics": results.test or results.validation,
+    }
+    if run.condition in CALIBRATED_BY.values():
+        kept["budgets"] = classifier_training.budgets_of(saved, data)
+    return kept
+
+
+def _without_timing(metrics: Metrics) -> Metrics:
+    return {name: value for name, value in metrics.items() if not name.endswith(_TIMING)}
+
+
+def _locked_settings(given: LMOptions | ClassifierOptions, written: dict[str, Any]) -> dict[str, Any]:
+    """With paths as the file has them, so that the study can be moved."""
+    locked = settings_identity(given) | {name: written.get(name) for name in ("from_model", "tokenizer")}
+    del locked["seed"]
+    if "min_rows" in given.chosen():
+        locked["min_rows"] = given.min_rows
+    return locked
+
+
+def _read_corpus(entry: dict[str, Any], is_format_1: bool) -> Corpus:
+    given = ReadingTimeOptions.parse({name: value for name, value in entry.items() if name != "data"})
+    applied = _skipping_idle(given, entry if is_format_1 else (), lambda options: ReadingData(entry["data"], options))
+    reading = applied.result
+    records = [
+        reading.texts,
+        reading.words.to_dict("list"),
+        reading.word_of_row.tolist(),
+        reading.participants.tolist(),
+        [column.tolist() for column in reading.times.values()],
+    ]
+    return Corpus(entry["data"], applied.options, given.chosen() | {"stimuli": None, "records": digest(records)})

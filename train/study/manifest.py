@@ -1,0 +1,76 @@
+"""A study's manifest, which locks its data and settings so that all its runs can be paired."""
+
+import json
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from ...common.files import read_json, write_json
+from ...common.messages import log
+from ...errors import InputError
+from ..run_folder import LOCK, SOURCE, differences, require_vacant
+from .file import Study
+
+FORMAT_VERSION = 2
+MANIFEST = "manifest.json"
+_LIBRARIES = ("cogformers", "torch", "transformers", "accelerate", "tokenizers", "datasets")
+
+
+def library_versions() -> dict[str, str]:
+    return {name: version(name) for name in _LIBRARIES}
+
+
+def is_format_1(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() and read_json(folder / MANIFEST)["format_version"] == 1
+
+
+def lock_manifest(folder: Path, study: Study, identities: dict[str, dict[str, Any]]) -> None:
+    """Record each data set's identity, or refuse a change of one that is recorded."""
+    present = json.loads(json.dumps(identities))  # as it would be read back
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / LOCK):
+        manifest = _stored_or_new(folder, study)
+        stored = manifest["datasets"]
+        shared = [name for name in present if name in stored]
+        if manifest["format_version"] == 1:
+            is_finished = all(run.is_done(folder) for run in study.runs())
+            if manifest["task"] == "lm" and not is_finished:
+                raise InputError(
+                    f"The language models in {folder} were trained with the recipe of cogformers 0.1.0, so new runs "
+                    "would not pair with them. Choose another folder, or list only the runs that are done."
+                )
+            for name in shared:
+                present[name] = _as_in_format_1(name, present[name], stored[name], is_finished)
+
+        before = {"task": manifest["task"], **{name: stored[name] for name in shared}}
+        now = {"task": study.task, **{name: present[name] for name in shared}}
+        changes = differences(before, now)
+        if changes:
+            raise InputError(f"{folder} holds another study: {'; '.join(changes)}. Choose another folder.")
+        if stored != stored | present:
+            write_json(folder / MANIFEST, manifest | {"datasets": stored | present})
+        other_libraries = differences(manifest["libraries"], library_versions())
+        if other_libraries:
+            log.warning("New runs may not pair exactly with the old ones: %s.", "; ".join(other_libraries))
+
+
+def _stored_or_new(folder: Path, study: Study) -> dict[str, Any]:
+    if not (folder / MANIFEST).exists():
+        require_vacant(folder)
+        return {"format_version": FORMAT_VERSION, "task": study.task, "libraries": library_versions(), "datasets": {}}
+    manifest = read_json(folder / MANIFEST)
+    if manifest["format_version"] not in (1, FORMAT_VERSION):
+        raise InputError(f"{folder} has format version {manifest['format_version']}: upgrade cogformers.")
+    return manifest
+
+
+def _as_in_format_1(name: str, present: dict[str, Any], stored: dict[str, Any], is_finished: bool) -> dict[str, Any]:
+    """Format 1 has no fingerprints, and read some files by other rules. A finished study opens all the same."""
+    migrated = {part: value for part, value in present.items() if part != SOURCE or part in stored}
+    for part in ("records", "reading_times"):
+        if is_finished and stored[part] != present[part] and stored[part].keys() == present[part].keys():
+            log.warning("The data of %s has changed, or 0.1.0 read it differently. The results are 0.1.0's.", name)
+            migrated[part] = stored[part]
+    return migrated
