@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from transformers import PreTrainedConfig
 from transformers.activations import ACT2CLS
 
-FORMAT_VERSION = 1
+NEWEST_FORMAT = 2
 INITIAL_DECAY = {"ours": 0.05, "paper": math.log1p(math.e)}  # by recipe; the paper's is softplus(1)
 
 
@@ -24,7 +24,7 @@ class CogformersConfig(PreTrainedConfig):
     _auto_class = "AutoConfig"
     auto_classes: ClassVar[dict[str, str]] = {}
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
 
     def __post_init__(self, **kwargs: Any) -> None:
         self._refuse_misspellings(kwargs)
@@ -41,10 +41,17 @@ class CogformersConfig(PreTrainedConfig):
         config.check()
         return result
 
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"format_version": self.least_format()}
+
+    def least_format(self) -> int:
+        """The oldest format that holds this model. A release refuses a newer one, whose fields it would ignore."""
+        return 1
+
     def check(self) -> None:
         """Raise a ValueError that names the first invalid field."""
         self._require_counts("format_version")
-        if self.format_version > FORMAT_VERSION:
+        if self.format_version > NEWEST_FORMAT:
             raise ValueError(f"This checkpoint has format version {self.format_version}: upgrade cogformers.")
 
     @classmethod
@@ -82,10 +89,11 @@ class CogformersConfig(PreTrainedConfig):
 
 
 class WMGPT2Config(CogformersConfig):
-    """GPT-2's fields, plus those of the noisy memory, whose precision at distance n is τ0 · exp(−θ n).
+    """GPT-2's fields, plus those of the noisy memory, whose precision τ falls with the distance n.
 
     Args:
         precision_penalty: λ, the weight of the precision cost in `WMTrainer`'s loss.
+        curve: "exponential" is the paper's τ0 · exp(−θ n), and "power" is τ0 · (1 + n)^−θ.
         base_precision: τ0, the precision of the current token.
         precision_floor: added to τ, so that the variance of a forgotten token stays finite.
         recipe: how the model starts and is optimised; the equations are the same. "ours" is a long memory, attention
@@ -134,6 +142,7 @@ class WMGPT2Config(CogformersConfig):
     pad_token_id: int | None = None
 
     precision_penalty: float = 0.01
+    curve: str = "exponential"
     base_precision: float = 10_000.0
     precision_floor: float = 1e-4
     recipe: str = "ours"
@@ -160,9 +169,12 @@ class WMGPT2Config(CogformersConfig):
         """`training_context`, with its default filled in."""
         return self.training_context or self.n_positions
 
+    def least_format(self) -> int:
+        return 1 if self.curve == "exponential" else 2
+
     def check(self) -> None:
         super().check()
-        self._require_choices(recipe=INITIAL_DECAY)
+        self._require_choices(recipe=INITIAL_DECAY, curve=("exponential", "power"))
         self._require_counts("vocab_size", "n_positions", "n_embd", "n_layer", "n_head")
         self._require_counts(*(name for name in ("n_inner", "training_context") if getattr(self, name) is not None))
         self._require_positive("base_precision", "precision_floor", "initial_decay", "layer_norm_epsilon")

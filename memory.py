@@ -77,7 +77,14 @@ class Exponential(Curve):
         return Tables(super().tables(decay, length).variance, form)
 
 
-CURVES = {"exponential": Exponential}
+class PowerLaw(Curve):
+    """Ours: τ(n) = τ0 · (1 + n)^−θ."""
+
+    def retention(self, decay: Tensor, distance: Tensor) -> Tensor:
+        return (1 + distance) ** -decay
+
+
+CURVES = {"exponential": Exponential, "power": PowerLaw}
 
 
 def forgetting_curve(config: Any) -> Curve:
