@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 import yaml
-from harness import DATA, DEVICE, Case, Job
+from harness import BF16, DATA, DEVICE, Case, Job
 from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification, Trainer, TrainingArguments, pipeline
 
 from cogformers import TCAConfig, TCAForSequenceClassification
@@ -33,7 +33,7 @@ def _model(ours: bool) -> tuple[Any, Any]:
 
 
 def _train(ours: bool, name: str, count: int) -> Job:
-    """An epoch through each side's trainer, in bf16 with dynamic padding."""
+    """An epoch through each side's trainer, with dynamic padding."""
     from cogformers.train import TCATrainer
 
     (model, tokenizer), rows = _model(ours), _rows(name, "train", count)
@@ -42,7 +42,7 @@ def _train(ours: bool, name: str, count: int) -> Job:
         {**tokenizer(text, truncation=True), "label": label} for text, label in zip(rows.text, labels, strict=True)
     ]
     options = {"num_train_epochs": 1, "per_device_train_batch_size": 32, "save_strategy": "no", "disable_tqdm": True}
-    args = TrainingArguments(tempfile.gettempdir(), bf16=True, use_cpu=DEVICE.type == "cpu", **options)
+    args = TrainingArguments(tempfile.gettempdir(), bf16=BF16, use_cpu=DEVICE.type == "cpu", **options)
     return lambda: (TCATrainer if ours else Trainer)(model, args, None, examples, None, tokenizer).train()
 
 

@@ -14,8 +14,10 @@ from typing import Any
 import torch
 
 from cogformers.common.allocator import reusing_memory
+from cogformers.common.hardware import fast_at_bf16
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+BF16 = fast_at_bf16(DEVICE)  # Training is timed in the precision that the commands would take, on both sides.
 DATA = Path(os.environ.get("COGFORMERS_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
 
 Job = Callable[[], Any]

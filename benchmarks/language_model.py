@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from harness import DEVICE, Case, Job, Side
+from harness import BF16, DEVICE, Case, Job, Side
 from torch.nn import functional as F
 from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments, pipeline
 
@@ -17,12 +17,13 @@ from cogformers.noisy_attention import noisy_attention, reference_attention
 GPU = DEVICE.type == "cuda"
 GPT2 = "openai-community/gpt2"
 REPEATS = 20 if GPU else 2  # of attention in one job
+DTYPE = torch.bfloat16 if BF16 else torch.float32
 STEPS = 5 if GPU else 1
 
 
 def _attention(kind: str, batch: int, length: int, decay: float) -> Job:
     """Forward and backward, with the noise drawn inside the timing."""
-    q, k, v, dz = (torch.randn(batch, length, 12, 64, device=DEVICE).bfloat16().transpose(1, 2) for _ in range(4))
+    q, k, v, dz = (torch.randn(batch, length, 12, 64, device=DEVICE).to(DTYPE).transpose(1, 2) for _ in range(4))
     inputs = [tensor.requires_grad_() for tensor in (q, k, v, torch.full([12], decay, device=DEVICE))]
 
     def job() -> None:
@@ -49,7 +50,7 @@ def attention() -> Iterator[Case]:
         yield Case(name, REPEATS * batch * length, "tokens", side("ours"), peers, warm_up=2, rounds=7)
 
 
-def _step(kind: str, batch: int, length: int, bf16: bool = True, compiled: bool = False) -> Job:
+def _step(kind: str, batch: int, length: int, compiled: bool = False) -> Job:
     """Forward, backward, clipping and fused AdamW at the paper's shape."""
     ids = torch.randint(50257, (batch, length), device=DEVICE)
     model: Any
@@ -65,7 +66,7 @@ def _step(kind: str, batch: int, length: int, bf16: bool = True, compiled: bool 
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 
     def plain_backward() -> None:
-        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=bf16):
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=BF16):
             loss = forward(ids, labels=ids, use_cache=False).loss
         (loss if kind == "stock" else loss + 0.01 * model.precision_cost()).backward()
 
@@ -73,7 +74,7 @@ def _step(kind: str, batch: int, length: int, bf16: bool = True, compiled: bool 
     if kind == "ours":
         from cogformers.train import WMTrainer
 
-        trainer = WMTrainer(model, TrainingArguments(tempfile.gettempdir(), bf16=bf16, use_cpu=not GPU))
+        trainer = WMTrainer(model, TrainingArguments(tempfile.gettempdir(), bf16=BF16, use_cpu=not GPU))
         trainer.current_gradient_accumulation_steps = 1
         backward = partial(trainer.training_step, trainer.accelerator.prepare(model), {"input_ids": ids, "labels": ids})
 
@@ -90,7 +91,7 @@ def _step(kind: str, batch: int, length: int, bf16: bool = True, compiled: bool 
 def _products(tokens: int, length: int) -> Job:
     """As many operations as a step's matrix products, in the shape that runs fastest: the hardware's limit."""
     operations = tokens * (6 * (12 * 12 * 768**2 + 50257 * 768) + 12 * 6 * length * 768)
-    x, weight = (torch.randn(rows, 768, device=DEVICE).bfloat16() for rows in (tokens, 3072))
+    x, weight = (torch.randn(rows, 768, device=DEVICE).to(DTYPE) for rows in (tokens, 3072))
     count = round(STEPS * operations / (2 * tokens * 768 * 3072))
     return lambda: sum((x @ weight.T).ndim for _ in range(count))
 
@@ -105,17 +106,9 @@ def training_step() -> Iterator[Case]:
         if length == 2048 or (length == 512 and not GPU):
             peers["literal equations, compiled"] = side("literal", compiled=True)
         if length == 512 and not GPU:
-            peers |= {"literal equations": side("literal"), "literal equations, fp32": side("literal", bf16=False)}
+            peers["literal equations"] = side("literal")
         name = f"training step, {tokens // length} × {length:,}"
         yield Case(name, STEPS * tokens, "tokens", side("ours"), peers, warm_up=2)
-
-
-def training_step_fp32() -> Iterator[Case]:
-    """The path of a processor without bf16 instructions."""
-    side = partial(partial, _step, batch=2, length=512, bf16=False)
-    yield Case(
-        "training step, 2 × 512, fp32", STEPS * 1024, "tokens", side("ours"), {"stock GPT-2, fp32": side("stock")}
-    )
 
 
 def _generate(ours: bool, batch: int, through_pipeline: bool) -> Job:

@@ -5,12 +5,11 @@ import re
 from importlib import import_module
 
 import torch
-from harness import DEVICE, compare
+from harness import BF16, DEVICE, compare
 
 GROUPS = {
     "attention": "language_model",
     "training_step": "language_model",
-    "training_step_fp32": "language_model",
     "generation": "language_model",
     "classifier_training": "classifier",
     "prediction": "classifier",
@@ -29,7 +28,8 @@ if __name__ == "__main__":
     parser.add_argument("--peer", default="", help="Time only the peers whose name matches this pattern.")
     args = parser.parse_args()
     name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
-    print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    precision = "bf16" if BF16 else "fp32"
+    print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, training in {precision}\n")
     print("| Case | Ours | Peer | Its speed | Ratio (range) | Peak GB, ours / peer |\n|---|---|---|---|---|---|")
     for group in args.groups or GROUPS:
         for case in getattr(import_module(GROUPS[group]), group)():

@@ -219,7 +219,7 @@ def _is_a_shuffled_counter(cells: pd.Series) -> bool:
     rows_at = places.value_counts().sort_index()
     is_counter = (
         len(rows_at) > SHORTEST_TEXT
-        and (rows_at.index == range(int(places.min()), int(places.min()) + len(rows_at))).all()
+        and (rows_at.index.diff()[1:] == 1).all()
         and rows_at.is_monotonic_decreasing
         and rows_at.iloc[0] == rows_at.iloc[SHORTEST_TEXT - 1] > 1
     )
