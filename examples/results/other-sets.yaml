@@ -8,6 +8,7 @@ conditions: [sa, tca, tca-rms, tca-rms-clt]
 seeds: [0, 1, 2]
 test: t
 settings:
+  min_rows: 1
   epochs: 2
   batch_size: 128
   learning_rate: 8.0e-4

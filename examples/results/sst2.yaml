@@ -6,6 +6,7 @@ conditions: [sa, sa-clt, tca, tca-clt, tca-rms, tca-rms-clt, tca-rms-fixed, sa-c
              sa-rms, tca-layernorm, tca-rms-qk, tca-rms-v, tca-rms-clt-detached]
 seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
 settings:
+  min_rows: 1
   epochs: 2
   batch_size: 128
   learning_rate: 8.0e-4
