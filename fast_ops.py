@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.pytorch_utils import Conv1D
 
 # GPT-2's GELU is x · sigmoid(GELU_SCALE · (x + GELU_CUBIC · x³)). On a CPU, these passes cost less than its one tanh.
 GELU_SCALE = math.sqrt(8 / math.pi)
@@ -57,9 +56,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight.T, bias)
 
 
-def project_gelu(projection: Any, x: Tensor) -> Tensor:
-    """projection(gelu(x)), with GPT-2's GELU in one kernel instead of eight."""
-    if _trains_in_bf16_on_cpu(x) and isinstance(projection, Conv1D):  # An adapter must run its own forward.
+def project_gelu(projection: Any, x: Tensor, is_plain: bool) -> Tensor:
+    """projection(gelu(x)), with GPT-2's GELU in one kernel instead of eight.
+
+    A projection that is not plain, such as an adapter, runs its own forward.
+    """
+    if _trains_in_bf16_on_cpu(x) and is_plain:
         return lean_linear(x, projection.weight, projection.bias, gelu=True)
     return projection(F.gelu(x, approximate="tanh"))
 

@@ -130,7 +130,7 @@ def find_layout(batch: int, keys: int, attention_mask: Tensor | None, position_i
     return None
 
 
-def unless_plain(layout: Layout | None) -> Layout | None:
+def none_if_unpadded(layout: Layout | None) -> Layout | None:
     """None if each row is one text, which is faster. Only a CPU looks, since a GPU would stall for the answer."""
     if layout is None or layout.groups.device.type != "cpu" or torch.compiler.is_compiling():
         return layout

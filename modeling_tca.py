@@ -113,8 +113,8 @@ class TCAAttention(nn.Module):
         self.value = nn.Linear(config.hidden_size, config.hidden_size)
         self.dropout = Dropout(config.attention_probs_dropout_prob)
 
-    def forward(self, x: Tensor, real: Tensor, budget: Tensor | None, inspect: bool) -> LayerOutput:
-        """`budget` lacks the entropy's share, which is added here. `inspect` asks for the weights and diagnostics."""
+    def forward(self, x: Tensor, real: Tensor, budget_without_entropy: Tensor | None, inspect: bool) -> LayerOutput:
+        """The entropy's share of the budget is added here. `inspect` asks for the weights and the diagnostics."""
         config = self.config
         token = context = at_least_fp32(x)
         if config.attention_type == "tca":
@@ -137,6 +137,7 @@ class TCAAttention(nn.Module):
             z = masked_attention(q, k, v, visible, dropout_p=dropout)
 
         z = z.transpose(1, 2).flatten(2)
+        budget = budget_without_entropy
         if budget is not None:
             if entropy is not None and entropy_weight:
                 budget = budget + (1 - config.min_budget) * entropy_weight * entropy
@@ -255,7 +256,7 @@ class TCAPreTrainedModel(CogformersModel):
     _keep_in_fp32_modules_strict = ["idf", "fixed_budgets"]
 
     def fit_idf(self, rows: Iterable[Sequence[int] | Tensor], special_token_ids: Iterable[int] = ()) -> None:
-        """Fit the IDF table on the training split's rows of token ids. Padding and special tokens get 0."""
+        """Fit the IDF table on the training split's rows of token ids. Padding and the ids that you name get 0."""
         table = self.base_model.gate.idf
         documents = [set(row.tolist() if hasattr(row, "tolist") else row) for row in rows]
         ids = torch.tensor(list(chain.from_iterable(documents)), dtype=torch.long)

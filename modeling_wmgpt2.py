@@ -36,7 +36,7 @@ from .modeling_common import (
     embed,
     find_layout,
     next_token_targets,
-    unless_plain,
+    none_if_unpadded,
 )
 from .noisy_attention import attention_weights, draw_noise, noisy_attention, plain_attention
 
@@ -120,7 +120,7 @@ class WMGPT2MLP(nn.Module):
         x = self.c_fc(x)
         must_round_as_gpt2 = x.dtype == torch.float32 and not abilities(self.config).is_sampled
         if self.config.activation_function == "gelu_new" and not must_round_as_gpt2:
-            return self.dropout(project_gelu(self.c_proj, x))
+            return self.dropout(project_gelu(self.c_proj, x, is_plain=type(self.c_proj) is Projection))
         return self.dropout(self.c_proj(self.act(x)))
 
 
@@ -239,7 +239,7 @@ class WMGPT2Model(WMGPT2PreTrainedModel):
             positions = torch.arange(keys, device=x.device)[None] if layout is None else layout.positions
             position_ids = positions[:, -length:]
         self._check_length(keys, position_ids)
-        layout = unless_plain(layout)
+        layout = none_if_unpadded(layout)
 
         x = x + self.wpe(position_ids).to(x.device)
         if token_type_ids is not None:

@@ -40,7 +40,7 @@ class ScoringOptions(LoadingOptions, kw_only=True, frozen=True):
     boundary_correction: Annotated[bool, doc("Charge the space after a word to that word.")] = True
     batch_size: Annotated[Count | None, doc("Most windows in a batch, for a model without noise.")] = None
     precision: Annotated[
-        Literal["auto", "fp32"], doc("auto takes bf16 for a model whose noise hides the rounding.")
+        Literal["auto", "fp32"], doc("Of the arithmetic: auto takes bf16 for a model whose noise hides the rounding.")
     ] = "auto"
 
     def __post_init__(self) -> None:
@@ -73,9 +73,7 @@ class WordTableOptions(ScoringOptions, kw_only=True, frozen=True):
     text_id_column: Annotated[list[str], doc("Columns that together identify a text. The default is text_id.")] = []
     position_column: Annotated[str | None, doc("Column of a word's place in its text. The default is position.")] = None
     participant_column: Annotated[str | None, doc("Column of the participant, if words repeat for each.")] = None
-    trust_row_order: Annotated[bool, doc("Take the rows as whole texts in order, whatever other columns suggest.")] = (
-        False
-    )
+    trust_row_order: Annotated[bool, doc("Skip the checks that the rows are whole texts in order.")] = False
     word_separator: Annotated[
         str | None, doc("What stands between all rows. By default a space, except at punctuation and unspaced scripts.")
     ] = None

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from datetime import timedelta
 from functools import lru_cache
+from itertools import count
 from typing import Any, TypeVar
 
 from accelerate import PartialState
@@ -16,6 +17,7 @@ from .recipe import Recipe
 # For waits on honest work, such as an upload. If a process dies, the launcher ends the others.
 PATIENCE = timedelta(days=7)
 Result = TypeVar("Result")
+_waits = count()
 
 
 def start_processes(recipe: Recipe) -> None:
@@ -32,7 +34,9 @@ def process_count() -> int:
 
 @lru_cache(maxsize=1)
 def _patient_group(world: Any) -> Any:
-    return distributed.new_group(timeout=PATIENCE)
+    group = distributed.new_group(timeout=PATIENCE)
+    distributed.barrier(group)  # NCCL connects at first use, under the shorter timeout.
+    return group
 
 
 def on_main_process(work: Callable[[], Result]) -> Result:
@@ -63,7 +67,7 @@ def leave_processes() -> None:
 def wait_for_other_nodes() -> None:
     """Once all the processes of one node have ended, torchrun gives the other nodes only five minutes."""
     store, rank, processes = next(distributed.rendezvous("env://", timeout=PATIENCE))
-    store = distributed.PrefixStore(f"cogformers/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    store = distributed.PrefixStore(f"cogformers/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_waits)}", store)
     store.set(f"done/{rank}", "")
     store.wait([f"done/{other}" for other in range(processes)], PATIENCE)
     store.set(f"leaving/{rank}", "")

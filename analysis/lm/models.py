@@ -21,10 +21,12 @@ def load_scorer(
     loaded, tokenizer = model_and_tokenizer(AutoModelForCausalLM, model, tokenizer, options)
     if isinstance(model, str | Path):
         options = options.replace(revision=hub_commit(model, options.revision))
-    scorer = Scorer(loaded, tokenizer, options, entropy)
-    method = ", ".join(f"{name} {value}" for name, value in scorer.method().items() if value is not None)
-    log.info("Scoring on %s: %s.", scorer.device, method)
-    return scorer
+    return Scorer(loaded, tokenizer, options, entropy)
+
+
+def say_method(scorer: Scorer, method: dict[str, object]) -> None:
+    shown = ", ".join(f"{name} {value}" for name, value in method.items() if value is not None)
+    log.info("Scoring on %s: %s.", scorer.device, shown)
 
 
 def with_one_window(models: Iterable[Name | Model], options: AnyScoringOptions) -> AnyScoringOptions:

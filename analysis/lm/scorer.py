@@ -34,7 +34,7 @@ Job = tuple[Window, TextScores]  # a window, and the scores that it belongs to
 
 
 class Scorer:
-    """Scores texts so that a text's values depend on nothing but the model, the options and the text itself."""
+    """Scores texts so that, on one machine, a text's values depend only on the model, the options and that text."""
 
     def __init__(self, model: Model, tokenizer: Tokenizer, options: ScoringOptions, entropy: bool = False) -> None:
         require_causal(model)
@@ -68,13 +68,18 @@ class Scorer:
         self._is_boundary = torch.tensor(is_boundary, dtype=exact, device=self.device)
         self._has_no_space = torch.tensor(~self.starts_with_space, dtype=exact, device=self.device)
 
-        is_known = may_replace_layers(model)
+        is_known_architecture = may_replace_layers(model)
         self.noise = Noise(present=abilities(config).is_sampled, differs_by_row=True)
-        if not is_known and not self.noise.present:
+        if not is_known_architecture and not self.noise.present:
             (probe,) = self._align([PROBE], None)
             self.noise = find_noise(self.model, torch.from_numpy(probe.ids[:window]))
         self.samples = options.samples if self.noise.present else 1
-        may_round = is_known and self.noise.present and options.precision == "auto" and model.dtype == torch.float32
+        may_round = (
+            is_known_architecture
+            and self.noise.present
+            and options.precision == "auto"
+            and model.dtype == torch.float32
+        )
         if may_round and fast_at_bf16(self.device):
             self._try_bf16(for_inference(model, torch.bfloat16))
 
@@ -105,16 +110,20 @@ class Scorer:
         if unknown_words:
             log.warning("Words that the tokenizer does not know, and that have no surprisal: %s.", f"{unknown_words:,}")
         plans = [self.sliding.plan(text.ids, text.first_word) for text in aligned]
-        words_a_row = sum(map(len, texts)) / max(sum(plan.rows for plan in plans), 1)
+        words_a_prediction = sum(map(len, texts)) / max(sum(plan.predictions for plan in plans), 1)
 
-        # A noisy model's batches are samples of one window, so that even its rounding is the text's own.
-        everything = range(len(texts))
-        for group in [[index] for index in everything] if self.noise.present else [everything]:
+        if self.noise.present:  # Its batches are samples of one window, so that even its rounding is the text's own.
+            groups = [[index] for index in range(len(texts))]
+            run = self._score_sampled
+        else:
+            groups = [list(range(len(texts)))]
+            run = self._score_once
+        for group in groups:
             scores = {i: TextScores(aligned[i], plans[i], self.samples, self.starts_with_space) for i in group}
             jobs = [(window, scores[i]) for i in group for window in plans[i].windows]
-            for window in self._sample(jobs) if self.noise.present else self._read(jobs):
+            for window in run(jobs):
                 if bar is not None:
-                    bar.update(words_a_row * len(window.targets))
+                    bar.update(words_a_prediction * len(window.targets))
             for text in scores.values():
                 text.leave_unscored(text.aligned.ids == unknown)
                 yield text
@@ -142,7 +151,7 @@ class Scorer:
             raise InputError(f"The text holds {token!r}, a token that the tokenizer has and the model lacks.")
         return aligned
 
-    def _read(self, jobs: list[Job]) -> Iterator[Window]:
+    def _score_once(self, jobs: list[Job]) -> Iterator[Window]:
         """One pass over each window, in batches of similar length."""
         lengths = [len(window.ids) for window, _ in jobs]
         for indices in batches_by_length(lengths, self.batch_tokens, self.options.batch_size):
@@ -155,7 +164,7 @@ class Scorer:
                 self._record(window, scores, [unpadded[-len(window.targets) :]])
                 yield window
 
-    def _sample(self, jobs: list[Job]) -> Iterator[Window]:
+    def _score_sampled(self, jobs: list[Job]) -> Iterator[Window]:
         """A pass over each window for each noise sample."""
         for window, scores in jobs:
             with self.seeded(window.ids.tolist()):
@@ -185,7 +194,9 @@ class Scorer:
                 part = logits[rows].to(self._is_boundary.dtype)
                 probabilities = part.softmax(-1)
                 # The target by its logarithm, since its probability can underflow in fp32.
-                log_target = part.gather(1, targets[rows, None])[:, 0] - part.amax(1) + probabilities.amax(1).log()
+                # The softmax's normaliser follows from its largest term.
+                below_highest = part.gather(1, targets[rows, None])[:, 0] - part.amax(1)
+                log_target = below_highest + probabilities.amax(1).log()
                 boundary = probabilities @ self._is_boundary
                 no_space = probabilities @ self._has_no_space
                 parts.append(torch.stack([log_target, boundary, no_space]))

@@ -6,6 +6,8 @@ GPT-2 and its like keep a space with the word after it, although a reader needs 
 it has ended. The correction (Pimentel and Meister 2024) moves it there. With B the probability of a word boundary:
 
     surprisal of a word = Σ surprisals of its tokens + log B(before it) − log B(after it)
+
+A first word has no space before it, so there B is the probability of a token without a space.
 """
 
 from typing import NamedTuple, TypeAlias
@@ -40,28 +42,31 @@ class TextScores:
 
     def __init__(self, aligned: Aligned, plan: Plan, samples: int, starts_with_space: np.ndarray) -> None:
         self.aligned = aligned
-        self.row_of_token = plan.row_of_token
+        self.prediction_of_token = plan.prediction_of_token
         tokens = len(aligned.ids)
         most_groups = np.clip(GROUP_TOKENS // max(tokens, 1), FEWEST_GROUPS, GROUPS)
         self.group_sizes = np.bincount(np.arange(samples) % most_groups)
-        self.sums = Masses(*np.full((3, len(self.group_sizes), plan.rows), np.nan))  # each is [groups, rows]
-        self.entropy = np.full(plan.rows, np.nan)
+        self.sums = Masses(
+            *np.full((3, len(self.group_sizes), plan.predictions), np.nan)
+        )  # each is [groups, predictions]
+        self.entropy = np.full(plan.predictions, np.nan)
 
         # B applies only at whitespace and at the text's two ends. A first token without a space takes `no_space`.
         has_space = starts_with_space[aligned.ids]
         is_first = np.arange(tokens) == 0
         self.boundary_before = has_space & (aligned.after_space | is_first)
         self.no_space_before = ~has_space & is_first
-        self.boundary_after = np.append(self.boundary_before[1:], starts_with_space.any())[:tokens]
+        vocabulary_marks_spaces = starts_with_space.any()
+        self.boundary_after = np.append(self.boundary_before[1:], vocabulary_marks_spaces)[:tokens]
 
     def record(self, window: Window, sums: Masses, entropy: np.ndarray | None) -> None:
         for mine, theirs in zip(self.sums, sums, strict=True):
-            mine[:, window.rows] = theirs
+            mine[:, window.predictions] = theirs
         if entropy is not None:
-            self.entropy[window.rows] = entropy
+            self.entropy[window.predictions] = entropy
 
     def leave_unscored(self, is_unscored: np.ndarray) -> None:
-        self.sums.target[:, self.row_of_token[is_unscored]] = np.nan
+        self.sums.target[:, self.prediction_of_token[is_unscored]] = np.nan
 
     def word_shares(self, words: int) -> Shares:
         """A token that spans several words is shared equally among them."""
@@ -97,8 +102,8 @@ class TextScores:
 
     def _token_surprisal(self, means: Masses, corrected: bool) -> np.ndarray:
         logs = Masses(*(np.log(mean.clip(np.finfo(float).tiny, 1)) for mean in means))
-        before = self.row_of_token
-        after = self.row_of_token + 1
+        before = self.prediction_of_token
+        after = self.prediction_of_token + 1
         surprisal = -logs.target[before]
         if corrected:
             surprisal += np.where(self.boundary_before, logs.boundary[before], 0)

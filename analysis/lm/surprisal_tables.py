@@ -22,7 +22,7 @@ from ...tabular.cells import cells_as_text
 from ...tabular.texts import Texts
 from ...tabular.writer import with_columns
 from ..options import SurprisalOptions
-from .models import load_scorer
+from .models import load_scorer, say_method
 from .scorer import Scorer
 from .scores import Shares, TextScores
 from .word_input import Chunk, open_words
@@ -69,6 +69,7 @@ def _scored_chunks(
     scorer = load_scorer(model, tokenizer, options, options.entropy)
     corrected = options.boundary_correction and options.level == "word"
     method = scorer.method() | {"boundary_correction": corrected, "unit": options.unit}
+    say_method(scorer, method)
     method_columns = {f"surprisal_{name}": value for name, value in method.items() if value is not None}
     separator = options.word_separator if source.has_word_rows else " "  # Running text has its own spaces.
     with progress(source.count_words, "word") as bar:
@@ -97,9 +98,9 @@ def _measures(text: TextScores, shares: Shares, scorer: Scorer, options: Surpris
         first_tokens = shares.indices[shares.indptr[:-1][has_tokens]]
         last_tokens = shares.indices[shares.indptr[1:][has_tokens] - 1]
         nats["entropy"] = np.zeros(len(has_tokens))
-        nats["entropy"][has_tokens] = text.entropy[text.row_of_token[first_tokens]]
+        nats["entropy"][has_tokens] = text.entropy[text.prediction_of_token[first_tokens]]
         nats["next_entropy"] = np.zeros(len(has_tokens))
-        nats["next_entropy"][has_tokens] = text.entropy[text.row_of_token[last_tokens] + 1]
+        nats["next_entropy"][has_tokens] = text.entropy[text.prediction_of_token[last_tokens] + 1]
     unit = math.log(2) if options.unit == "bits" else 1
     columns = {name: np.where(has_tokens, values / unit, np.nan) for name, values in nats.items()}
     if options.level == "word":

@@ -69,7 +69,7 @@ class WordRows:
             if number == 0 and self.options.word_column is None:
                 refuse_one_word_of_each_sentence(frame, str(self.columns.word))
             self.columns = checked_roles(self.columns, frame, self.options)
-            texts, word_of_row = rebuild(frame, self.columns)
+            texts, word_of_row = rebuild(frame, self.columns, may_repeat=self.options.trust_row_order)
             if number == 0 and not any(map(any, texts)):
                 raise InputError(f"Column {self.columns.word!r} of {self.table.name} holds no words.")
             yield Chunk(self.table.typed(frame).reset_index(drop=True), self.columns, texts, word_of_row)

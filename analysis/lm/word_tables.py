@@ -67,7 +67,9 @@ def describe(name: str) -> str:
     return f"text {name.replace(_BETWEEN_IDS, ', ')!r}" if name else "the text"
 
 
-def rebuild(frame: pd.DataFrame, columns: WordColumns, needs_context: bool = True) -> RebuiltTexts:
+def rebuild(
+    frame: pd.DataFrame, columns: WordColumns, needs_context: bool = True, may_repeat: bool = False
+) -> RebuiltTexts:
     """The texts of a word table. Two words at one place are an error, and so is a gap if the context is needed."""
     text_of_row, names = pd.factorize(columns.text_names(frame))
     rows = pd.DataFrame(
@@ -82,7 +84,8 @@ def rebuild(frame: pd.DataFrame, columns: WordColumns, needs_context: bool = Tru
             f"If these are different texts, name all the columns that identify one with {option('text_id_column')}."
         )
 
-    place_without_gaps = words.groupby("text").cumcount() + min(words.place.min(), 1)
+    first_position = min(words.place.min(), 1)
+    place_without_gaps = words.groupby("text").cumcount() + first_position
     omitted_so_far = words.place - place_without_gaps
     if needs_context and omitted_so_far.any():
         row = omitted_so_far.ne(0).idxmax()
@@ -92,19 +95,23 @@ def rebuild(frame: pd.DataFrame, columns: WordColumns, needs_context: bool = Tru
             f"the whole texts from {option('stimuli')}."
         )
 
-    # Each word comes after as many placeholders as the table omits words there, as far as a lag can reach.
+    texts, slot_of_word = _with_placeholders(words, omitted_so_far)
+    if columns.position is None and not may_repeat:
+        for name, text in zip(names, texts, strict=True):
+            _refuse_repetition(name, text)
+    word_of_row = rows.groupby(["text", "place"]).ngroup().to_numpy()
+    return RebuiltTexts(texts, slot_of_word[word_of_row])
+
+
+def _with_placeholders(words: pd.DataFrame, omitted_so_far: pd.Series) -> tuple[list[list[str]], np.ndarray]:
+    """The texts, and where each word stands among them. Omitted words leave placeholders, which no lag may cross."""
     omitted_before = omitted_so_far.groupby(words.text).diff().fillna(omitted_so_far)
     slots = omitted_before.clip(0, MAX_LAGS).to_numpy(int) + 1
     slot_of_word = slots.cumsum() - 1
     all_words = np.array([OMITTED] * slots.sum(), object)
     all_words[slot_of_word] = words.word
     text_starts = np.flatnonzero(np.diff(words.text.to_numpy().repeat(slots))) + 1
-    texts = [part.tolist() for part in np.split(all_words, text_starts)]
-
-    if columns.position is None:
-        for name, text in zip(names, texts, strict=True):
-            _refuse_repetition(name, text)
-    return RebuiltTexts(texts, slot_of_word[rows.groupby(["text", "place"]).ngroup().to_numpy()])
+    return [part.tolist() for part in np.split(all_words, text_starts)], slot_of_word
 
 
 def _refuse_repetition(name: str, words: list[str]) -> None:

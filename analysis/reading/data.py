@@ -84,7 +84,7 @@ class ReadingData:
         options = self.options
         self._sources = []  # the tables that may hold a column of the words' values, the stimuli first
         if options.stimuli is None:
-            self.texts, self.word_of_row = rebuild(self.frame, columns, needs_context)
+            self.texts, self.word_of_row = rebuild(self.frame, columns, needs_context, options.trust_row_order)
         else:
             stimuli = read_stimuli(options.stimuli, self.frame, columns, options)
             self.texts = stimuli.texts

@@ -110,12 +110,13 @@ def _by_name(models: Any, options: ReadingTimeOptions) -> dict[str, Any]:
 @reusing_memory()
 def _score(reading: ReadingData, models: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Add each model's surprisals to the reading data, and return how each was scored."""
-    from ..lm.models import load_scorer, with_one_window  # Ready surprisals need no torch.
+    from ..lm.models import load_scorer, say_method, with_one_window  # Ready surprisals need no torch.
 
     options = with_one_window(models.values(), reading.options)
     methods = {}
     for name, model in models.items():
         scorer = load_scorer(model, None, options)
+        say_method(scorer, scorer.method())
         with progress(sum(map(len, reading.texts)), "word") as bar:
             bits = [
                 text.word_bits(len(words), options.boundary_correction)

@@ -11,7 +11,7 @@ from ...tabular.cells import cells_as_text
 from ...tabular.column_names import LABEL, PROMPT
 from ...tabular.reader import open_table
 from ..lm.geometry import attention_by_distance, geometry, prediction_vectors
-from ..lm.models import load_scorer, with_one_window
+from ..lm.models import load_scorer, say_method, with_one_window
 from ..options import InspectOptions
 from .page import Report
 
@@ -51,6 +51,7 @@ def add_language_models(report: Report, names: list[str], texts: list[str], opti
     decay, precision, attention, bits, vectors = {}, {}, {}, {}, {}  # each by the model's name
     for name in names:
         scorer = load_scorer(name, None, options)
+        say_method(scorer, scorer.method())
         methods.append(scorer.method())
         (scores,) = scorer.score([words], " ")
         bits[name] = scores.word_bits(len(words), options.boundary_correction)

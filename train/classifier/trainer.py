@@ -118,7 +118,7 @@ class TCATrainer(CogformersTrainer):
         from ...classification.metrics import classification_metrics  # slow to import
 
         config = self.model.config
-        if config.num_labels == 1:  # a regression
+        if config.problem_type == "regression":
             return {}
         logits = prediction.predictions[0] if isinstance(prediction.predictions, tuple) else prediction.predictions
         labels = prediction.label_ids if is_multi_label(config) else prediction.label_ids.ravel()

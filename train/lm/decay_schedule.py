@@ -35,5 +35,6 @@ def paced(penalty: Tensor) -> Tensor:
 
     θ then waits there, and rises as the weights adapt. A larger λ still pushes harder: 1.8 times for each factor of 10.
     """
+    # The gradient is multiplied by (FULL_PENALTY / penalty)^0.75. Only the last term has one, and its value is 0.
     share = torch.clamp(penalty.detach() / FULL_PENALTY, min=1) ** (PENALTY_POWER - 1)
     return penalty.detach() + share * (penalty - penalty.detach())

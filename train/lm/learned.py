@@ -149,7 +149,7 @@ def _has_settled(model: Model, sample: list[Batch], present_cross_entropy: float
     return present - min(nudged) < NEGLIGIBLE_GAIN
 
 
-def summary(metrics: Metrics, frozen: bool = False) -> list[str]:
+def summary(metrics: Metrics, frozen: bool = False, context: int | None = None) -> list[str]:
     """A run's validation metrics as sentences."""
     perplexity = f"Validation perplexity is {metrics['perplexity']:,.1f}."
     if "context_gain" not in metrics:  # a run folder of format 1
@@ -163,8 +163,10 @@ def summary(metrics: Metrics, frozen: bool = False) -> list[str]:
         f"Context helps by {metrics['context_gain']:.2f} bits a token, beyond the last token alone.",
     ]
     if "memory_span" in metrics:
+        span = metrics["memory_span"]
+        reach = f"the whole context of {context} tokens" if span == context else f"{span:.1f} tokens"
         lines.append(
-            f"The memory spans {metrics['memory_span']:.1f} tokens, with a mean θ of "
+            f"The memory spans {reach}, with a mean θ of "
             f"{metrics['decay_mean']:.3g} and a precision cost of {metrics['precision_cost']:,.4g}."
         )
         if frozen:
@@ -173,7 +175,7 @@ def summary(metrics: Metrics, frozen: bool = False) -> list[str]:
             lines.append("θ has settled: a change of 10% would gain next to nothing.")
         else:
             lines.append(
-                "θ was still moving, so the run's length shaped it as well as λ. Train longer to let it settle."
+                "θ has not settled: a change of 10% would still lower the loss. Train longer to let λ decide it."
             )
     return lines
 

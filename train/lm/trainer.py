@@ -151,7 +151,7 @@ class WMTrainer(CogformersTrainer):
         weights_rate = self.optimizer.defaults.get("lr") or self.args.learning_rate
         if not self._has_our_recipe() and (is_new or self.decay_learning_rate):
             return self.decay_learning_rate or weights_rate  # as the paper does it
-        group["clipped_apart"] = True
+        group["clipped_apart"] = True  # This also marks the group as planned. Checkpoints store it by this name.
         if "betas" in group and len(group["betas"]) == 2:
             group.update(decay_schedule.adam_settings(heads=self._raw_decay().numel()))
         if self.decay_learning_rate:

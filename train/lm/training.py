@@ -45,7 +45,7 @@ def train_lm(data: Sources, output: str | Path, validation: Sources = (), *, opt
     recipe = resolve(options)
     start_processes(recipe)
     results = fit(LMData(data, validation, recipe), output, recipe)
-    for line in summary(results.validation, frozen=options.decay_learning_rate == 0):
+    for line in summary(results.validation, frozen=options.decay_learning_rate == 0, context=recipe.context):
         log.info("%s", line)
     problem = failure(results.validation)
     if problem:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from ...analysis.options import ReadingTimeOptions
 from ...analysis.reading.data import ReadingData
+from ...analysis.reading.predictors import Predictors
 from ...common.files import digest, read_json
 from ...common.options import Options, keyword_of
 from ...errors import IdleOption, InputError
@@ -197,6 +198,7 @@ def _read_corpus(entry: dict[str, Any], is_format_1: bool) -> Corpus:
     given = ReadingTimeOptions.parse({name: value for name, value in entry.items() if name != "data"})
     applied = _skipping_idle(given, entry if is_format_1 else (), lambda options: ReadingData(entry["data"], options))
     reading = applied.result
+    Predictors(reading)  # A fault in these must show before any model is trained.
     records = [
         reading.texts,
         reading.words.to_dict("list"),

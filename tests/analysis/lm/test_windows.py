@@ -8,7 +8,7 @@ from cogformers.analysis.lm.windows import Sliding
 def test_the_worked_example():
     ids = np.array(list(b"abcdef"))
     plan = Sliding(list(b"S"), window=4, stride=2).plan(ids, np.arange(6))
-    windows = [(bytes(w.ids.tolist()), bytes(w.targets.tolist()), w.rows) for w in plan.windows]
+    windows = [(bytes(w.ids.tolist()), bytes(w.targets.tolist()), w.predictions) for w in plan.windows]
     assert windows == [(b"Sabc", b"abcd", slice(0, 4)), (b"bcde", b"ef", slice(4, 6)), (b"def", b"\0", slice(6, 7))]
 
 
@@ -19,9 +19,15 @@ def test_each_token_is_predicted_once_and_from_the_tokens_before_it(tokens, wind
     predicted = {}
     for found in plan.windows:
         assert len(found.ids) <= window
-        rows = range(found.rows.start, found.rows.stop)
+        rows = range(found.predictions.start, found.predictions.stop)
         for row, last_read, target in zip(rows, found.ids[-len(rows) :], found.targets, strict=True):
             assert row not in predicted and (target in (0, last_read + 1) or last_read == 99)
             predicted[row] = target
-    assert all(predicted.get(row, token) == token for row, token in zip(plan.row_of_token, ids, strict=True))
-    assert not has_start or sorted(predicted) == list(range(plan.rows))
+    assert all(predicted.get(row, token) == token for row, token in zip(plan.prediction_of_token, ids, strict=True))
+    assert not has_start or sorted(predicted) == list(range(plan.predictions))
+
+
+def test_a_word_keeps_all_of_a_context_that_fits_the_window():
+    ids = np.arange(1, 21)
+    last = Sliding([99], window=16, stride=8, context_words=14).plan(ids, ids).windows[-1]
+    assert last.ids.tolist() == [99, *range(6, 21)]

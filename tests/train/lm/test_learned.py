@@ -91,7 +91,7 @@ def test_a_run_from_scratch_says_what_it_learned(train, tmp_path):
 
 def test_a_run_too_short_to_learn_says_so(train):
     _, said = train(**LM_OPTIONS | {"max_steps": 2})
-    assert "than a unigram model" in said and "still moving" in said
+    assert "than a unigram model" in said and "has not settled" in said
 
 
 def test_a_frozen_decay_is_named(train, lm_folder):
