@@ -4,9 +4,13 @@ import sys
 from pathlib import Path
 
 __all__ = [
+    "LimitedMemoryConfig",
+    "LimitedMemoryForCausalLM",
+    "LimitedMemoryModel",
     "TCAConfig",
     "TCAForSequenceClassification",
     "TCAModel",
+    "Variant",
     "WMGPT2Config",
     "WMGPT2ForCausalLM",
     "WMGPT2Model",
@@ -15,6 +19,9 @@ __all__ = [
 # Importing torch takes seconds. The command line checks its arguments first and imports what it needs afterwards.
 if Path(sys.argv[0]).stem != "cogformers":
     from .common.loading import (
+        LimitedMemoryConfig,
+        LimitedMemoryForCausalLM,
+        LimitedMemoryModel,
         TCAConfig,
         TCAForSequenceClassification,
         TCAModel,
@@ -22,3 +29,4 @@ if Path(sys.argv[0]).stem != "cogformers":
         WMGPT2ForCausalLM,
         WMGPT2Model,
     )
+    from .common.variants import Variant

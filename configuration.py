@@ -1,17 +1,25 @@
-"""The configurations of both models. This file is copied into checkpoints."""
+"""The configurations of the models. This file is copied into checkpoints."""
 
+import inspect
 import json
 import math
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, ClassVar
 
-from transformers import PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.activations import ACT2CLS
 
 NEWEST_FORMAT = 2
 INITIAL_DECAY = {"ours": 0.05, "paper": math.log1p(math.e)}  # by recipe; the paper's is softplus(1)
+# θ times the context, for a pretrained model that is to learn its θ. At the longest distance τ = 10⁴·e⁻⁴ ≈ 180,
+# which is too little noise to matter.
+CONVERTED_FORGETTING = 4.0
+# Its λ. So long a memory has a cost in the thousands, and this keeps λ · cost below the cross-entropy.
+CONVERTED_PENALTY = 1e-4
+LONGEST_DEFAULT_CONTEXT = 2048
 
 
 def _is_number(value: object) -> bool:
@@ -28,6 +36,7 @@ class CogformersConfig(PreTrainedConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         self._refuse_misspellings(kwargs)
+        self.fill_defaults()
         super().__post_init__(**kwargs)
         self.auto_map = dict(self.auto_classes)
         self.check()
@@ -40,6 +49,25 @@ class CogformersConfig(PreTrainedConfig):
         config = result[0] if isinstance(result, tuple) else result  # with return_unused_kwargs it is a pair
         config.check()
         return result
+
+    @classmethod
+    def own_fields(cls) -> list[str]:
+        """Those that `PreTrainedConfig` lacks."""
+        ours = [kind for kind in cls.__mro__ if issubclass(kind, CogformersConfig) and kind is not CogformersConfig]
+        names = dict.fromkeys(name for kind in ours for name in inspect.get_annotations(kind))
+        return [name for name in names if name != "auto_classes"]
+
+    def change(self, **fields: Any) -> None:
+        """Set fields, and check them."""
+        for name, value in fields.items():
+            if name not in self.own_fields():
+                raise ValueError(f"{type(self).__name__} has no field {name!r}.")
+            setattr(self, name, value)
+        self.fill_defaults()
+        self.check()
+
+    def fill_defaults(self) -> None:
+        """Fill in the fields whose default depends on others."""
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"format_version": self.least_format()}
@@ -60,7 +88,7 @@ class CogformersConfig(PreTrainedConfig):
         for name in names:
             if hasattr(cls, name) or name in cls.attribute_map or name.endswith("_token_id"):
                 continue
-            meant = get_close_matches(name, cls.__annotations__, n=1, cutoff=0.85)
+            meant = get_close_matches(name, cls.own_fields(), n=1, cutoff=0.85)
             if meant:
                 raise ValueError(f"{cls.__name__} has no field {name!r}. Did you mean {meant[0]!r}?")
 
@@ -88,26 +116,86 @@ class CogformersConfig(PreTrainedConfig):
             self._require(name, getattr(self, name) in list(allowed), f"one of {', '.join(map(repr, allowed))}")
 
 
-class WMGPT2Config(CogformersConfig):
-    """GPT-2's fields, plus those of the noisy memory, whose precision τ falls with the distance n.
+class MemoryConfig(CogformersConfig):
+    """The fields of a limited memory. memory.py has the equations.
 
     Args:
-        precision_penalty: λ, the weight of the precision cost in `WMTrainer`'s loss.
-        curve: "exponential" is the paper's τ0 · exp(−θ n), and "power" is τ0 · (1 + n)^−θ.
-        base_precision: τ0, the precision of the current token.
-        precision_floor: added to τ, so that the variance of a forgotten token stays finite.
-        recipe: how the model starts and is optimised; the equations are the same. "ours" is a long memory, attention
-            that starts local, and Muon in `WMTrainer`. "paper" is GPT-2's random start and AdamW.
-        initial_decay: the θ that every head starts from. The default is 0.05, or 1.313 under the paper's recipe.
-        memory_noise: False gives plain GPT-2 attention.
+        memory: "noisy" (the paper's), "fading", "alibi" or "fleeting".
+        memory_noise: whether noise is drawn. By default only the noisy memory does, and without it that one is perfect.
+        keep_first: whether a text's first token counts as at distance 0. Pretrained heads park attention there.
         training_context: the block length of training, over which the cost is averaged and texts are scored.
-            None means `n_positions`.
+        logit_temperature: what the logits are divided by.
+        precision_penalty: noisy: λ, the weight of the precision cost in `WMTrainer`'s loss.
+        curve: noisy: "exponential" is the paper's τ0 · exp(−θ n), and "power" is τ0 · (1 + n)^−θ.
+        initial_decay: noisy: the θ that every head starts from.
+        base_precision: noisy: τ0, the precision of the current token.
+        precision_floor: noisy: added to τ, so that the variance of a forgotten token stays finite.
+        relative_noise: noisy: whether the noise's variance is multiplied by that of the head's values.
+        half_life: fading: the distance at which half of a value is left.
+        alibi_slope: alibi: a factor on every head's slope.
+        echoic_span: fleeting: E, the number of tokens that are remembered in full.
+        fleeting_alpha: fleeting: α, which makes the fading steeper.
+    """
+
+    keys_to_ignore_at_inference = ["past_key_values", "cache", "token_losses", "precision_cost"]
+
+    memory: str = "noisy"
+    memory_noise: bool | None = None
+    keep_first: bool = False
+    training_context: int | None = None
+    logit_temperature: float = 1.0
+    precision_penalty: float = 0.01
+    curve: str = "exponential"
+    initial_decay: float | None = None
+    base_precision: float = 10_000.0
+    precision_floor: float = 1e-4
+    relative_noise: bool = False
+    half_life: float = 30.0
+    alibi_slope: float = 1.0
+    echoic_span: int = 5
+    fleeting_alpha: float = 2.0
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+    pad_token_id: int | None = None
+
+    @property
+    def max_positions(self) -> int:
+        return getattr(self.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+
+    @property
+    def context(self) -> int:
+        """`training_context`, with its default filled in."""
+        return self.training_context or self.max_positions
+
+    def fill_defaults(self) -> None:
+        if self.memory_noise is None:
+            self.memory_noise = self.memory == "noisy"
+
+    def check(self) -> None:
+        super().check()
+        self._require_choices(memory=("noisy", "fading", "alibi", "fleeting"), curve=("exponential", "power"))
+        self._require_choices(memory_noise=(True, False), keep_first=(True, False), relative_noise=(True, False))
+        self._require_positive("base_precision", "precision_floor", "initial_decay")
+        self._require_positive("half_life", "fleeting_alpha", "logit_temperature")
+        self._require_counts("echoic_span")
+        for name in ("precision_penalty", "alibi_slope"):
+            self._require(name, _is_number(getattr(self, name)) and getattr(self, name) >= 0, "a number of at least 0")
+        if self.training_context is not None:
+            self._require_counts("training_context")
+        self._require("training_context", 2 <= self.context <= self.max_positions, f"from 2 to {self.max_positions}")
+
+
+class WMGPT2Config(MemoryConfig):
+    """GPT-2's fields, plus those of `MemoryConfig`. By default it has the paper's noisy memory.
+
+    Args:
+        recipe: how the model starts and is optimised; the equations are the same. "ours" is a long memory (θ = 0.05),
+            attention that starts local, and Muon in `WMTrainer`. "paper" is θ = 1.313, GPT-2's random start and AdamW.
         bias: whether linear layers and layer norms have biases.
         attn_pdrop: always 0. The noise takes the place of attention dropout.
     """
 
     model_type = "wmgpt2"
-    keys_to_ignore_at_inference = ["past_key_values", "cache", "token_losses", "precision_cost"]
     attribute_map = {
         "hidden_size": "n_embd",
         "max_position_embeddings": "n_positions",
@@ -137,23 +225,12 @@ class WMGPT2Config(CogformersConfig):
     bias: bool = True
     use_cache: bool = True
     tie_word_embeddings: bool = True
-    bos_token_id: int | None = None
-    eos_token_id: int | list[int] | None = None
-    pad_token_id: int | None = None
-
-    precision_penalty: float = 0.01
-    curve: str = "exponential"
-    base_precision: float = 10_000.0
-    precision_floor: float = 1e-4
     recipe: str = "ours"
-    initial_decay: float | None = None
-    memory_noise: bool = True
-    training_context: int | None = None
 
-    def __post_init__(self, **kwargs: Any) -> None:
+    def fill_defaults(self) -> None:
+        super().fill_defaults()
         if self.initial_decay is None:
             self.initial_decay = INITIAL_DECAY.get(str(self.recipe))
-        super().__post_init__(**kwargs)
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
@@ -165,26 +242,68 @@ class WMGPT2Config(CogformersConfig):
         return cls.from_dict(json.loads(Path(json_file).read_bytes()))
 
     @property
-    def context(self) -> int:
-        """`training_context`, with its default filled in."""
-        return self.training_context or self.n_positions
+    def value_size(self) -> int:
+        return self.n_embd // self.n_head
 
     def least_format(self) -> int:
-        return 1 if self.curve == "exponential" else 2
+        is_the_papers = self.memory == "noisy" and self.curve == "exponential"
+        has_additions = self.keep_first or self.relative_noise or self.logit_temperature != 1
+        return 1 if is_the_papers and not has_additions else 2
 
     def check(self) -> None:
-        super().check()
-        self._require_choices(recipe=INITIAL_DECAY, curve=("exponential", "power"))
+        self._require_choices(recipe=INITIAL_DECAY)
         self._require_counts("vocab_size", "n_positions", "n_embd", "n_layer", "n_head")
-        self._require_counts(*(name for name in ("n_inner", "training_context") if getattr(self, name) is not None))
-        self._require_positive("base_precision", "precision_floor", "initial_decay", "layer_norm_epsilon")
+        super().check()
+        if self.n_inner is not None:
+            self._require_counts("n_inner")
+        self._require_positive("layer_norm_epsilon")
         self._require_fractions("resid_pdrop", "embd_pdrop")
-        self._require_choices(activation_function=ACT2CLS, memory_noise=(True, False), bias=(True, False))
+        self._require_choices(activation_function=ACT2CLS, bias=(True, False))
         self._require("attn_pdrop", self.attn_pdrop == 0, "0, since noisy attention has no dropout")
         self._require("n_embd", self.n_embd % self.n_head == 0, f"a multiple of n_head ({self.n_head})")
-        self._require("training_context", 2 <= self.context <= self.n_positions, f"from 2 to {self.n_positions}")
-        penalty = self.precision_penalty
-        self._require("precision_penalty", _is_number(penalty) and penalty >= 0, "a number of at least 0")
+
+
+class LimitedMemoryConfig(MemoryConfig):
+    """The fields of `MemoryConfig`, around another family's config. `from_model` fills in the last two.
+
+    Its defaults suit a model that was trained without the limit, and is to learn its θ.
+
+    Args:
+        text_config: the family's own config.
+        value_size: the width of a head's values.
+        has_plain_head: whether the logits are only a matrix times the last hidden states.
+    """
+
+    model_type = "limited_memory"
+    sub_configs = {"text_config": AutoConfig}
+    auto_classes: ClassVar[dict[str, str]] = {
+        "AutoConfig": "configuration.LimitedMemoryConfig",
+        "AutoModel": "modeling_limited.LimitedMemoryModel",
+        "AutoModelForCausalLM": "modeling_limited.LimitedMemoryForCausalLM",
+    }
+
+    keep_first: bool = True
+    relative_noise: bool = True
+    precision_floor: float = 1.0
+    precision_penalty: float = CONVERTED_PENALTY
+    text_config: Any = None
+    value_size: int = 64
+    has_plain_head: bool = False
+
+    @property
+    def context(self) -> int:
+        return self.training_context or min(self.max_positions, LONGEST_DEFAULT_CONTEXT)
+
+    def fill_defaults(self) -> None:
+        super().fill_defaults()
+        if not isinstance(self.text_config, PreTrainedConfig):
+            stored = dict(self.text_config or {"model_type": "gpt2"})
+            self.text_config = CONFIG_MAPPING[stored.pop("model_type")](**stored)
+        if self.initial_decay is None:
+            self.initial_decay = CONVERTED_FORGETTING / self.context
+
+    def least_format(self) -> int:
+        return 2
 
 
 class TCAConfig(CogformersConfig):

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import logging
 
 IGNORED = -100  # a label that is not scored
@@ -112,7 +114,7 @@ class Layout(NamedTuple):
     """Where the tokens of padded or packed rows stand. Both fields are [batch, keys]."""
 
     groups: Tensor  # A token sees its own group only. Padding is a group too, so that no softmax is empty.
-    positions: Tensor  # Distances are differences of these.
+    positions: Tensor  # Distances are differences of these. A text's first token has 0.
 
 
 def find_layout(batch: int, keys: int, attention_mask: Tensor | None, position_ids: Tensor | None) -> Layout | None:
@@ -126,7 +128,8 @@ def find_layout(batch: int, keys: int, attention_mask: Tensor | None, position_i
     if position_ids is not None and position_ids.shape[-1] == keys:
         starts_text = position_ids.diff(prepend=position_ids[:, :1] - 1) != 1
         places = torch.arange(keys, device=position_ids.device)
-        return Layout(starts_text.cumsum(-1).expand(batch, -1), places.expand(batch, -1))
+        text_start = (places * starts_text).cummax(-1).values
+        return Layout(starts_text.cumsum(-1).expand(batch, -1), (places - text_start).expand(batch, -1))
     return None
 
 
@@ -137,17 +140,26 @@ def none_if_unpadded(layout: Layout | None) -> Layout | None:
     return None if bool((layout.groups == layout.groups[:, :1]).all()) else layout
 
 
-def visibility(start: int, stop: int, layout: Layout | None, device: torch.device) -> tuple[Tensor, Tensor]:
+def plain_layout(batch: int, keys: int, device: torch.device) -> Layout:
+    positions = torch.arange(keys, device=device).expand(batch, -1)
+    return Layout(torch.zeros_like(positions), positions)
+
+
+def visibility(
+    start: int, stop: int, layout: Layout | None, device: torch.device, reach: int | None = None
+) -> tuple[Tensor, Tensor]:
     """Which keys the queries at `start:stop` see, and how far back they lie. Both are [batch or 1, 1, q, stop]."""
     index = torch.arange(stop, device=device)
     distance = (index[start:, None] - index)[None, None]
     visible = distance >= 0
+    if reach is not None:
+        visible = visible & (distance < reach)
     if layout is not None:
         groups = layout.groups[:, None, :stop]
         positions = layout.positions[:, None, :stop]
         visible = visible & (groups[..., start:, None] == groups[..., None, :])
         distance = positions[..., start:, None] - positions[..., None, :]
-    return visible, distance.clamp(min=0)
+    return visible, distance.clamp(0, stop - 1)
 
 
 def next_token_targets(labels: Tensor, attention_mask: Tensor | None) -> Tensor:
@@ -157,3 +169,35 @@ def next_token_targets(labels: Tensor, attention_mask: Tensor | None) -> Tensor:
         real = attention_mask[:, -labels.shape[1] :].to(labels.device).bool()
         targets = targets.masked_fill(~(real[:, 1:] & real[:, :-1]), IGNORED)
     return nn.functional.pad(targets, (0, 1), value=IGNORED)
+
+
+@dataclass
+class LanguageModelOutput(CausalLMOutputWithPast):
+    """Beside the usual fields, and only on request: each position's cross-entropy, and the precision cost."""
+
+    token_losses: Tensor | None = None
+    precision_cost: Tensor | None = None
+
+
+def cache_of(output: Any) -> Cache | None:
+    """By its type, since its field has another name from transformers 5.24."""
+    return next((field for field in output.values() if isinstance(field, Cache)), None)
+
+
+def targets_of(labels: Tensor | None, attention_mask: Tensor | None, shift_labels: Tensor | None) -> Tensor | None:
+    if labels is None:
+        return None
+    return next_token_targets(labels, attention_mask) if shift_labels is None else shift_labels
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum, and that of each position."""
+    rows = at_least_fp32(logits.flatten(0, 1))
+    token_losses = nn.functional.cross_entropy(rows, targets.flatten().to(rows.device), reduction="none")
+    return token_losses.sum(), token_losses.view_as(targets)
+
+
+def mean_loss(total: Tensor, targets: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:
+    """Trainer passes the number of tokens in the whole step."""
+    count = (targets != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch
+    return total / torch.as_tensor(count).to(total.device).clamp(min=1).squeeze()

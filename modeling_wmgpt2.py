@@ -6,54 +6,27 @@ Only attention differs from GPT-2's. With a the usual attention weights and n th
 
     z = Σ a v + σ ε,   σ² = Σ a² / (τ(n) + floor),   ε ~ N(0, I)
 
-memory.py has the precision τ(n), and `reference_attention` in noisy_attention.py has these equations as code.
+memory.py has the precision τ(n) and the rival memories, and
+`reference_attention` in noisy_attention.py has these equations as code.
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedConfig
 from transformers import initialization as init
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import logging
 
-from .configuration import WMGPT2Config
+from .configuration import CONVERTED_FORGETTING, CONVERTED_PENALTY, WMGPT2Config
 from .fast_ops import Dropout, head_loss, linear, project_gelu
-from .local_start import start_attention, start_embeddings
-from .memory import MemoryDecay, abilities, forgetting_curve, raw_from_decay
-from .modeling_common import (
-    IGNORED,
-    CogformersModel,
-    Layout,
-    at_least_fp32,
-    embed,
-    find_layout,
-    next_token_targets,
-    none_if_unpadded,
-)
-from .noisy_attention import attention_weights, draw_noise, noisy_attention, plain_attention
-
-logger = logging.get_logger("transformers.cogformers")
-
-# θ times the context of a converted GPT-2. At the longest distance τ = 10⁴·e⁻⁴ ≈ 180: too little noise to matter.
-CONVERTED_FORGETTING = 4.0
-# λ of a converted GPT-2. So long a memory has a cost in the thousands. This keeps λ · cost below the cross-entropy.
-CONVERTED_PENALTY = 1e-4
-
-
-@dataclass
-class WMGPT2Output(CausalLMOutputWithPast):
-    """Beside the usual fields, and only on request: each position's cross-entropy, and the precision cost."""
-
-    token_losses: Tensor | None = None
-    precision_cost: Tensor | None = None
+from .memory import MemoryModel, MemoryParameters, ValueProbe, abilities
+from .modeling_common import LanguageModelOutput, cache_of, cross_entropy, embed, mean_loss, targets_of
+from .noisy_attention import Remembering
 
 
 class Projection(Conv1D):
@@ -81,29 +54,13 @@ class WMGPT2Attention(nn.Module):
         self.c_proj = Projection(config.n_embd, config.n_embd, config, residual=True)
         self.resid_dropout = Dropout(config.resid_pdrop)
 
-    def forward(
-        self, x: Tensor, decay: Tensor, layout: Layout | None, cache: Cache | None, output_attentions: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """`decay` is this layer's θ, one for each head."""
+    def forward(self, x: Tensor, remembering: Remembering, cache: Cache | None) -> Tensor:
         parts = self.c_attn(x).unflatten(-1, (3, self.config.n_head, -1)).unbind(2)
         q, k, v = (part.transpose(1, 2) for part in parts)  # each is [batch, heads, length, head size]
         if cache is not None:
-            k, v = self._with_cached(k, v, cache)
-
-        if abilities(self.config).is_sampled:
-            tables = forgetting_curve(self.config).tables(decay, k.shape[2])
-            z = noisy_attention(q, k, v, draw_noise(q), tables, self.scale, layout)
-        else:
-            z = plain_attention(q, k, v, self.scale, layout)
-
-        output = self.resid_dropout(self.c_proj(z.transpose(1, 2).flatten(2)))
-        weights = attention_weights(q, k, self.scale, layout)[0] if output_attentions else None
-        return output, weights
-
-    def _with_cached(self, k: Tensor, v: Tensor, cache: Cache) -> tuple[Tensor, Tensor]:
-        keys = int(cache.get_seq_length(self.layer_idx)) + k.shape[2]
-        k, v = cache.update(k, v, self.layer_idx)
-        return k[:, :, :keys], v[:, :, :keys]  # A static cache returns its unused room too.
+            k, v = cache.update(k, v, self.layer_idx)
+        z = remembering(self.layer_idx, q, k, v, self.scale)
+        return self.resid_dropout(self.c_proj(z.transpose(1, 2).flatten(2)))
 
 
 class WMGPT2MLP(nn.Module):
@@ -132,46 +89,26 @@ class WMGPT2Block(GradientCheckpointingLayer):
         self.ln_2 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon, bias=config.bias)
         self.mlp = WMGPT2MLP(config)
 
-    def forward(
-        self, x: Tensor, decay: Tensor, layout: Layout | None, cache: Cache | None, output_attentions: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        remembered, weights = self.attn(self.ln_1(x), decay, layout, cache, output_attentions)
-        x = x + remembered
-        return x + self.mlp(self.ln_2(x)), weights
+    def forward(self, x: Tensor, remembering: Remembering, cache: Cache | None) -> Tensor:
+        x = x + self.attn(self.ln_1(x), remembering, cache)
+        return x + self.mlp(self.ln_2(x))
 
 
-class WMGPT2PreTrainedModel(CogformersModel):
+class WMGPT2PreTrainedModel(MemoryModel):
     config_class = WMGPT2Config
     base_model_prefix = "transformer"
-    returns_attentions = True  # whatever `attn_implementation` is
-    was_loaded = False  # `name_or_path` cannot tell, since a new model takes it from a loaded config
     _no_split_modules = ["WMGPT2Block"]
-    _skip_keys_device_placement = ["cache", "past_key_values"]
-    _keep_in_fp32_modules_strict = ["raw_decay"]
     _keys_to_ignore_on_load_unexpected = [r"\.attn\.bias$", r"\.attn\.masked_bias$"]  # GPT-2's stored causal masks
 
-    def decay_rates(self) -> Tensor:
-        """θ, as [layers, heads]."""
-        return self.base_model.memory()
+    def memory_owner(self) -> nn.Module:
+        return self.base_model
 
-    def precision_cost(self) -> Tensor:
-        """The mean precision τ over layers, heads and all pairs of different positions in the training context."""
-        return forgetting_curve(self.config).cost(self.decay_rates(), self.config.context)
-
-    def learn_decay(self, learn: bool = True) -> None:
-        """Let θ train. Add λ · `precision_cost()` to the loss as well, or θ only drifts toward perfect memory."""
-        self.base_model.memory.requires_grad_(learn)
-
-    def _after_loading(self) -> None:
-        self.was_loaded = True
-        self.learn_decay(False)
+    def probe_values(self, input_ids: Tensor, probe: ValueProbe) -> None:
+        self.base_model(input_ids, use_cache=False, probe=probe)
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, MemoryDecay):
-            decay = torch.tensor(self.config.initial_decay, dtype=torch.float64, device="cpu")
-            init.constant_(module.raw_decay, raw_from_decay(decay).item())
-        elif isinstance(module, Projection):
+        if isinstance(module, Projection):
             init.normal_(module.weight, std=module.std)
             if module.bias is not None:
                 init.zeros_(module.bias)
@@ -190,7 +127,7 @@ class WMGPT2Model(WMGPT2PreTrainedModel):
         self.wte = nn.Embedding(config.vocab_size, config.n_embd)
         self.wpe = nn.Embedding(config.n_positions, config.n_embd)
         self.drop = Dropout(config.embd_pdrop)
-        self.memory = MemoryDecay(config.n_layer, config.n_head)
+        self.memory = MemoryParameters(config, config.n_layer, config.n_head, config.value_size)
         self.h = nn.ModuleList(WMGPT2Block(config, index) for index in range(config.n_layer))
         self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon, bias=config.bias)
         self.gradient_checkpointing = False
@@ -219,6 +156,7 @@ class WMGPT2Model(WMGPT2PreTrainedModel):
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
         cache: Cache | None = None,  # what transformers calls past_key_values from 5.24
+        probe: ValueProbe | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         output_attentions = self._output_flag("output_attentions", output_attentions)
@@ -230,47 +168,22 @@ class WMGPT2Model(WMGPT2PreTrainedModel):
             cache = DynamicCache(config=self.config)
 
         x = embed(self.wte, input_ids, inputs_embeds)
-        batch, length, _ = x.shape
-        if length == 0:
-            raise ValueError("The input holds no tokens.")
-        keys = length if cache is None else length + int(cache.get_seq_length())
-        layout = find_layout(batch, keys, attention_mask, position_ids)
-        if position_ids is None:
-            positions = torch.arange(keys, device=x.device)[None] if layout is None else layout.positions
-            position_ids = positions[:, -length:]
-        self._check_length(keys, position_ids)
-        layout = none_if_unpadded(layout)
-
+        keys, layout, position_ids = self._lay_out(x, cache, attention_mask, position_ids)
         x = x + self.wpe(position_ids).to(x.device)
         if token_type_ids is not None:
             x = x + self.wte(token_type_ids)
         x = self.drop(x)
 
-        states, attentions = [], []
-        for block, decay in zip(self.h, self.memory(), strict=True):
+        remembering = Remembering(self.config, self.memory, keys, layout, output_attentions, probe)
+        states = []
+        for block in self.h:
             if output_hidden_states:
                 states.append(x)
-            x, weights = block(x, decay, layout, cache, output_attentions)
-            attentions.append(weights)
+            x = block(x, remembering, cache)
         x = self.ln_f(x)
         all_states = (*states, x) if output_hidden_states else None
-        all_attentions = tuple(attentions) if output_attentions else None
         # By position, since the cache's field has another name from transformers 5.24.
-        return self._finish(BaseModelOutputWithPast(x, cache, all_states, all_attentions), return_dict)
-
-    def _check_length(self, keys: int, position_ids: Tensor) -> None:
-        config = self.config
-        if keys > config.n_positions and position_ids.max() >= config.n_positions:
-            raise ValueError(
-                f"A sequence of {int(position_ids.max()) + 1} tokens is past the model's context of "
-                f"{config.n_positions}. Shorten it, or score long texts with cogformers' `surprisal`, which uses "
-                "overlapping windows."
-            )
-        if keys > config.context and abilities(config).is_sampled and not torch.compiler.is_compiling():
-            logger.warning_once(
-                f"This WMGPT2 was trained on {config.context} tokens at a time. Nothing restrains its noise at "
-                "longer distances, so its predictions there may be far worse."
-            )
+        return self._finish(BaseModelOutputWithPast(x, cache, all_states, remembering.weights()), return_dict)
 
 
 class WMGPT2ForCausalLM(WMGPT2PreTrainedModel, GenerationMixin):
@@ -305,14 +218,9 @@ class WMGPT2ForCausalLM(WMGPT2PreTrainedModel, GenerationMixin):
             "recipe": "paper",  # GPT-2's own start and optimiser
             "precision_penalty": CONVERTED_PENALTY,
         }
-        fields = {key: value for key, value in fields.items() if key in WMGPT2Config.__annotations__} | config
+        fields = {key: value for key, value in fields.items() if key in WMGPT2Config.own_fields()} | config
         fields.setdefault("initial_decay", CONVERTED_FORGETTING / fields.get("n_positions", WMGPT2Config.n_positions))
-        return cls._from_foreign(name, WMGPT2Config(**fields), new=("raw_decay",), **loading)
-
-    @staticmethod
-    def create_masks_for_generate(attention_mask: Tensor | None = None, **kwargs: Any) -> Tensor | None:
-        """Keep the mask two-dimensional under a static cache too: distances are counted from it."""
-        return attention_mask
+        return cls._from_foreign(name, WMGPT2Config(**fields), new=("memory.",), **loading)
 
     def forward(
         self,
@@ -331,7 +239,7 @@ class WMGPT2ForCausalLM(WMGPT2PreTrainedModel, GenerationMixin):
         return_dict: bool | None = None,
         cache: Cache | None = None,
         **kwargs: Any,
-    ) -> WMGPT2Output:
+    ) -> LanguageModelOutput:
         """As GPT-2's forward.
 
         Args:
@@ -351,32 +259,83 @@ class WMGPT2ForCausalLM(WMGPT2PreTrainedModel, GenerationMixin):
             **kwargs,
         )
         hidden = body.last_hidden_state
-        loss = token_losses = None
-        if labels is None:
-            kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-            logits = self.lm_head(hidden[:, kept])
-        else:
-            targets = kwargs.get("shift_labels")
-            if targets is None:
-                targets = next_token_targets(labels, attention_mask)
-            logits, total, token_losses = self._cross_entropy(hidden, targets, skip_logits)
-            count = (targets != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch
-            loss = total / torch.as_tensor(count).to(total.device).clamp(min=1).squeeze()
-
-        cache = next((field for field in body.values() if isinstance(field, Cache)), None)
-        terms = (token_losses, self.precision_cost()) if output_loss_terms else ()
-        return self._finish(WMGPT2Output(loss, logits, cache, body.hidden_states, body.attentions, *terms), return_dict)
-
-    def _cross_entropy(
-        self, hidden: Tensor, targets: Tensor, skip_logits: bool
-    ) -> tuple[Tensor | None, Tensor, Tensor]:
-        """The logits unless they are skipped, the summed cross-entropy, and that of each position."""
+        if self.config.logit_temperature != 1:
+            hidden = hidden / self.config.logit_temperature
         head = self.lm_head
-        if skip_logits and type(head) is nn.Linear:  # An adapter on the head must run its own forward.
-            device = head.weight.device
-            total, token_losses = head_loss(hidden.to(device), head.weight, targets.to(device))
-            return None, total, token_losses
-        logits = head(hidden)
-        rows = at_least_fp32(logits.flatten(0, 1))
-        token_losses = F.cross_entropy(rows, targets.flatten().to(rows.device), reduction="none").view_as(targets)
-        return logits, token_losses.sum(), token_losses
+        targets = targets_of(labels, attention_mask, kwargs.get("shift_labels"))
+        logits = loss = token_losses = None
+        if targets is None:
+            kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+            logits = head(hidden[:, kept])
+        else:
+            if skip_logits and type(head) is nn.Linear:  # An adapter on the head must run its own forward.
+                total, token_losses = head_loss(
+                    hidden.to(head.weight.device), head.weight, targets.to(head.weight.device)
+                )
+            else:
+                logits = head(hidden)
+                total, token_losses = cross_entropy(logits, targets)
+            loss = mean_loss(total, targets, num_items_in_batch)
+
+        terms = (token_losses, self.precision_cost()) if output_loss_terms else ()
+        output = LanguageModelOutput(loss, logits, cache_of(body), body.hidden_states, body.attentions, *terms)
+        return self._finish(output, return_dict)
+
+
+# How a new WMGPT2 starts under our recipe. The paper has none of this, and it changes no equation.
+#
+# GPT-2's random start attends uniformly. That averages the noise away, so a short run never learns to attend anywhere.
+# This start has every head attend near the previous token, which it remembers well.
+
+# Values start this much larger and their output projection this much smaller. Without noise that is the same function.
+VALUE_GAIN = 8.0
+
+POSITION_FEATURES = 32  # the most features that hold sinusoids
+FREQUENCIES = (1.5, 0.015)  # radians a token, of the fastest and the slowest sinusoid
+AMPLITUDE = 5.0  # of the sinusoids, in standard deviations of the random weights
+TOKEN_GAIN = 2.5  # of the token embeddings
+TOKEN_SHARE = 0.3  # what they keep in the sinusoids' features
+SHARPNESS = 1.0  # a head's score for the previous token, if its sinusoids had an amplitude of 1
+
+
+def _frequencies(width: int, heads: int) -> Tensor:
+    pairs = min(POSITION_FEATURES, width // heads, width // 2) // 2
+    fastest, slowest = FREQUENCIES
+    steps = torch.linspace(0, 1, pairs, dtype=torch.float32)  # whatever the model's dtype
+    return fastest * (slowest / fastest) ** steps
+
+
+@torch.no_grad()
+def start_embeddings(tokens: Tensor, positions: Tensor, heads: int, deviation: float) -> None:
+    """Put sinusoids in the first features of the position table, and make room for them in the token table."""
+    length, width = positions.shape
+    angles = torch.arange(length)[:, None] * _frequencies(width, heads)
+    sinusoids = torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
+    features = sinusoids.shape[1]
+    positions[:, :features] = AMPLITUDE * deviation * sinusoids
+    tokens *= TOKEN_GAIN
+    tokens[:, :features] *= TOKEN_SHARE
+
+
+@torch.no_grad()
+def start_attention(inputs: Tensor, output: Tensor, heads: int, scale: float) -> None:
+    """Have each key read its own position's sinusoids, and each query those of the position before it.
+
+    Args:
+        inputs: the weight of the queries, keys and values, [width, 3 · width].
+        output: the weight of the output projection.
+        scale: what attention multiplies its scores by.
+    """
+    width = len(inputs)
+    queries, keys, values = inputs.unflatten(1, (3, heads, -1)).unbind(1)  # each is [width, heads, head size]
+    values *= VALUE_GAIN
+    output /= VALUE_GAIN
+
+    frequencies = _frequencies(width, heads)
+    for pair, frequency in enumerate(frequencies):
+        cos, sin = frequency.cos(), frequency.sin()
+        one_step_back = torch.stack([cos, sin, -sin, cos]).view(2, 2)
+        strength = (SHARPNESS / (len(frequencies) * scale)) ** 0.5
+        features = slice(2 * pair, 2 * pair + 2)
+        queries[features, :, features] += strength * one_step_back[:, None].to(inputs)
+        keys[features, :, features] += strength * torch.eye(2)[:, None].to(inputs)

@@ -1,4 +1,4 @@
-"""Causal attention over values remembered with noise: the literal equations, and a fast form of them.
+"""Causal attention under a limited memory: the literal equations, and a fast form of them.
 
 Queries, values and noise are [batch, heads, length, head size]. The queries are the last of the keys, so that a
 cache needs no special case. This file is copied into checkpoints.
@@ -13,49 +13,124 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers.utils import logging
 
-from .memory import Tables
-from .modeling_common import Layout, at_least_fp32, masked_attention, visibility
+from .memory import MemoryParameters, Tables, ValueProbe, layer_tables
+from .modeling_common import Layout, at_least_fp32, masked_attention, plain_layout, visibility
 
 logger = logging.get_logger("transformers.cogformers")
 
+FAR_AHEAD = 2**30  # a position
+NEGLIGIBLE_SCORE = 50  # below a query's highest: a weight of 2·10⁻²²
 
-def attention_weights(q: Tensor, k: Tensor, scale: float, layout: Layout | None = None) -> tuple[Tensor, Tensor]:
+
+class Remembering:
+    """The attention of every layer during one forward pass.
+
+    Args:
+        keys: how many tokens there are, cached ones included.
+        keeps_weights: whether to make the T×T weights too.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        memory: MemoryParameters,
+        keys: int,
+        layout: Layout | None,
+        keeps_weights: bool = False,
+        probe: ValueProbe | None = None,
+    ) -> None:
+        self.config = config
+        self.memory = memory
+        self.keys = keys
+        self.layout = layout
+        self.probe = probe
+        self._weights: dict[int, Tensor] | None = {} if keeps_weights else None
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, reach: int | None = None) -> Tensor:
+        """`reach` is the layer's sliding window, if it has one."""
+        k = k[:, :, : self.keys]  # A static cache returns its unused room too.
+        v = v[:, :, : self.keys]
+        if self.probe is not None:
+            self.probe.see(v)
+        if self.probe is not None and self.probe.lifts_limit:
+            tables = Tables()
+        else:
+            tables = layer_tables(self.config, self.memory, layer, k.shape[2], q.device)
+
+        layout = self.layout and Layout(*(field.to(q.device) for field in self.layout))
+        if reach is not None and self.keys >= reach:
+            tables = tables._replace(reach=reach)
+            layout = layout or plain_layout(len(q), self.keys, q.device)
+            layout = Layout(*(field[:, -k.shape[2] :] for field in layout))  # The cache drops what no query sees.
+
+        if self._weights is not None:
+            self._weights[layer] = attention_weights(q, k, tables, scale, layout)[0]
+        if tables.variance is None and tables.bias is None and tables.gain is None:
+            return plain_attention(q, k, v, scale, layout, tables.reach)
+        noise = None if tables.variance is None else draw_noise(q, v.shape[-1])
+        return noisy_attention(q, k, v, noise, tables, scale, layout)
+
+    def weights(self) -> tuple[Tensor, ...] | None:
+        return None if self._weights is None else tuple(self._weights.values())
+
+
+def attention_weights(
+    q: Tensor, k: Tensor, tables: Tables, scale: float, layout: Layout | None = None
+) -> tuple[Tensor, Tensor]:
     """The causal softmax a, and the distance from each query to each key."""
-    visible, distance = visibility(k.shape[2] - q.shape[2], k.shape[2], layout, q.device)
+    keys = k.shape[2]
+    if tables.keep_first:
+        layout = _first_at_distance_0(layout or plain_layout(1, keys, q.device))
+    visible, distance = visibility(keys - q.shape[2], keys, layout, q.device, tables.reach)
     scores = (q * scale) @ k.mT
+    if tables.bias is not None:
+        scores = scores + _look_up(tables.bias, distance).to(scores.dtype)
     return scores.masked_fill(~visible, -torch.inf).softmax(-1), distance
 
 
 def reference_attention(
-    q: Tensor, k: Tensor, v: Tensor, noise: Tensor, tables: Tables, scale: float, layout: Layout | None = None
+    q: Tensor, k: Tensor, v: Tensor, noise: Tensor | None, tables: Tables, scale: float, layout: Layout | None = None
 ) -> Tensor:
-    """The equations as written, with their T×T matrices: z = Σ a v + σ ε, where σ² = Σ a² w(n)."""
-    weights, distance = attention_weights(q, k, scale, layout)
+    """The equations as written, with their T×T matrices: z = μ + Σ a r(n) (v − μ) + σ ε, where σ² = Σ a² w(n)."""
+    weights, distance = attention_weights(q, k, tables, scale, layout)
+    gain = 1 if tables.gain is None else _look_up(tables.gain, distance)
+    mean = 0 if tables.mean is None else tables.mean[:, None]
+    z = (weights * gain) @ v if tables.mean is None else mean + (weights * gain) @ (v - mean)
+    if tables.variance is None or noise is None:
+        return z
     variance = (weights**2 * _look_up(tables.variance, distance)).sum(-1, keepdim=True)
-    return weights @ v + variance.sqrt() * noise
+    return z + variance.clamp(min=torch.finfo(variance.dtype).tiny).sqrt() * noise
 
 
 def noisy_attention(
-    q: Tensor, k: Tensor, v: Tensor, noise: Tensor, tables: Tables, scale: float, layout: Layout | None = None
+    q: Tensor, k: Tensor, v: Tensor, noise: Tensor | None, tables: Tables, scale: float, layout: Layout | None = None
 ) -> Tensor:
     """`reference_attention` without T×T matrices, by the fastest path that the device has."""
-    if _Kernel.may_work and tables.exponential_form is not None and _suits_kernel(q):
+    is_the_kernels_form = tables.exponential_form is not None and tables.reach is None and v.shape[-1] == q.shape[-1]
+    if _Kernel.may_work and is_the_kernels_form and _suits_kernel(v):
         return _fused_if_it_builds(q, k, v, noise, tables, scale, layout)
     return blocked_attention(q, k, v, noise, tables, scale, layout)
 
 
-def plain_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, layout: Layout | None = None) -> Tensor:
+def plain_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, layout: Layout | None, reach: int | None) -> Tensor:
     """Causal attention with a perfect memory."""
-    queries, keys = q.shape[2], k.shape[2]
+    queries = q.shape[2]
+    keys = k.shape[2]
+    q, k = q.to(v.dtype), k.to(v.dtype)  # Rotary positions may have left them in fp32.
     if layout is None and queries in (1, keys):
         return F.scaled_dot_product_attention(q, k, v, is_causal=queries > 1, scale=scale)
-    visible, _ = visibility(keys - queries, keys, layout, q.device)
+    visible, _ = visibility(keys - queries, keys, layout, q.device, reach)
     return masked_attention(q, k, v, visible, scale=scale)
 
 
-def draw_noise(q: Tensor) -> Tensor:
+def _first_at_distance_0(layout: Layout) -> Layout:
+    """Distances are never negative, so a first token that stands far ahead is at distance 0 from every query."""
+    return layout._replace(positions=layout.positions.masked_fill(layout.positions == 0, FAR_AHEAD))
+
+
+def draw_noise(q: Tensor, width: int) -> Tensor:
     """ε for each query, head and dimension. It comes from the global generator, which checkpointing replays."""
-    batch, heads, length, width = q.shape
+    batch, heads, length, _ = q.shape
     dtype = torch.float32 if q.device.type == "cpu" else q.dtype  # A CPU draws fp32 fastest.
     return torch.randn((batch, length, heads, width), dtype=dtype, device=q.device).transpose(1, 2)
 
@@ -72,68 +147,119 @@ class _Kernel:
     has_run = False
 
 
-def _suits_kernel(q: Tensor) -> bool:
-    is_half = q.dtype in (torch.bfloat16, torch.float16)
-    return q.is_cuda and is_half and q.shape[-1] <= 128 and torch.cuda.get_device_capability(q.device)[0] >= 8
+def _suits_kernel(v: Tensor) -> bool:
+    is_half = v.dtype in (torch.bfloat16, torch.float16)
+    return v.is_cuda and is_half and v.shape[-1] <= 128 and torch.cuda.get_device_capability(v.device)[0] >= 8
 
 
 @torch.compiler.disable
-def _fused_if_it_builds(*inputs: Any) -> Tensor:
+def _fused_if_it_builds(
+    q: Tensor, k: Tensor, v: Tensor, noise: Any, tables: Tables, scale: float, layout: Layout | None
+) -> Tensor:
     """Triton needs a C compiler and Python's headers at its first use, and fails in many ways without them."""
+    kernel_layout = layout
+    if tables.keep_first:
+        kernel_layout = _first_at_distance_0(layout or plain_layout(len(q), k.shape[2], q.device))
     try:
         from .noisy_attention_triton import fused_attention
 
-        output = fused_attention(*inputs)
+        output = fused_attention(q.to(v.dtype), k, v, noise, tables, scale, kernel_layout)
     except Exception as error:
         if _Kernel.has_run or isinstance(error, torch.OutOfMemoryError):
             raise
         _Kernel.may_work = False
         logger.warning(f"Triton cannot build its kernel, so attention takes a slower path: {error}")
-        return blocked_attention(*inputs)
+        return blocked_attention(q, k, v, noise, tables, scale, layout)
     _Kernel.has_run = True
     return output
 
 
 def blocked_attention(
-    q: Tensor, k: Tensor, v: Tensor, noise: Tensor, tables: Tables, scale: float, layout: Layout | None = None
+    q: Tensor, k: Tensor, v: Tensor, noise: Tensor | None, tables: Tables, scale: float, layout: Layout | None = None
 ) -> Tensor:
     """The portable path: a block of queries at a time, skipping later keys and recomputing in the backward pass."""
+    if tables.keep_first and layout is not None:
+        layout = _first_at_distance_0(layout)
     with torch.autocast(q.device.type, enabled=False):
-        q = (q * scale).contiguous()
-        k = k.to(q.dtype).contiguous()
-        v = v.to(q.dtype).contiguous()
-        mean, deviation = _BlockedAttention.apply(q, k, v, tables.variance, layout)
-        return torch.addcmul(mean, deviation, noise.to(q.dtype))
+        q = (q * scale).to(v.dtype).contiguous()
+        k = k.to(v.dtype).contiguous()
+        mean = None if tables.mean is None else tables.mean[:, None].to(v.dtype)
+        v = v.contiguous() if mean is None else (v - mean).contiguous()
+        fixed = _FixedTables(tables.bias, tables.gain, tables.keep_first, tables.reach, layout)
+        z, deviation = _BlockedAttention.apply(q, k, v, tables.variance, fixed)
+        if mean is not None:
+            z = z + mean
+        return z if noise is None else torch.addcmul(z, deviation, noise.to(z.dtype))
+
+
+class _FixedTables(NamedTuple):
+    """What no gradient reaches."""
+
+    bias: Tensor | None
+    gain: Tensor | None
+    keep_first: bool
+    reach: int | None  # only with a layout
+    layout: Layout | None
 
 
 class _Block(NamedTuple):
     rows: slice  # its queries
     seen: int  # how many keys the last of them sees
     weights: Tensor  # a, [batch, heads, rows, seen]
-    table: Tensor  # the table at each weight's distance
-    distance: Tensor | None  # only in a padded or packed batch
+    gain: Tensor | None  # r at each weight's distance
+    noise_table: Tensor | None  # w or √w, likewise
+    distance: Tensor | None  # only with a layout
 
 
-def _blocks(q: Tensor, k: Tensor, table: Tensor, layout: Layout | None) -> Iterator[_Block]:
-    queries, keys = q.shape[2], k.shape[2]
+class _Spread:
+    """Spreads a table over the weights of each block."""
+
+    def __init__(self, table: Tensor | None, block_size: int, dtype: torch.dtype, fixed: _FixedTables) -> None:
+        self.table = None if table is None else table.to(dtype)
+        self.keep_first = fixed.keep_first
+        if self.table is not None and fixed.layout is None:
+            # Distances repeat along the diagonals, so each block's values are a corner of the last block's.
+            padded = F.pad(self.table, (block_size - 1, 0))
+            self.last_block = padded.unfold(-1, self.table.shape[-1], 1).contiguous().flip(-1)
+
+    def over(self, rows: int, seen: int, distance: Tensor | None) -> Tensor | None:
+        if self.table is None:
+            return None
+        if distance is not None:
+            return _look_up(self.table, distance)
+        corner = self.last_block[:, -rows:, -seen:]
+        if self.keep_first:
+            corner = corner.clone()
+            corner[..., 0] = self.table[:, :1]
+        return corner
+
+
+def _blocks(q: Tensor, k: Tensor, noise_table: Tensor | None, fixed: _FixedTables) -> Iterator[_Block]:
+    queries = q.shape[2]
+    keys = k.shape[2]
     size = min(queries, _block_size(q, keys))
-    table = table.to(q.dtype)
-    if layout is None:
-        # Distances repeat along the diagonals, so each block's table is a corner of the last block's.
-        last_table = F.pad(table, (size - 1, 0)).unfold(-1, keys, 1).contiguous().flip(-1)
-        future = q.new_full((size, size), -torch.inf).triu(1)
+    biases, gains, noises = (_Spread(table, size, q.dtype, fixed) for table in (fixed.bias, fixed.gain, noise_table))
+    future = q.new_full((size, size), -torch.inf).triu(1)
     for start in range(0, queries, size):
         rows = slice(start, min(start + size, queries))
         count = rows.stop - start
         seen = keys - queries + rows.stop
         scores = q[:, :, rows] @ k[:, :, :seen].mT
-        if layout is None:
+        if fixed.layout is None:
+            distance = None
             scores[..., -count:] += future[:count, :count]
-            yield _Block(rows, seen, scores.softmax(-1), last_table[:, -count:, -seen:], None)
         else:
-            visible, distance = visibility(seen - count, seen, layout, q.device)
+            visible, distance = visibility(seen - count, seen, fixed.layout, q.device, fixed.reach)
             scores.masked_fill_(~visible, -torch.inf)
-            yield _Block(rows, seen, scores.softmax(-1), _look_up(table, distance), distance)
+        bias = biases.over(count, seen, distance)
+        if bias is not None:
+            scores += bias
+            # Weights this small count for nothing, and a CPU is a hundred times slower on numbers near underflow.
+            scores.masked_fill_(scores < scores.amax(-1, keepdim=True) - NEGLIGIBLE_SCORE, -torch.inf)
+        weights = scores.softmax(-1)
+        yield _Block(
+            rows, seen, weights, gains.over(count, seen, distance), noises.over(count, seen, distance), distance
+        )
 
 
 def _block_size(q: Tensor, keys: int) -> int:
@@ -142,61 +268,76 @@ def _block_size(q: Tensor, keys: int) -> int:
     return 64 if keys <= 512 else 128
 
 
-def _sum_by_distance(terms: Tensor, block: _Block) -> Tensor:
+def _sum_by_distance(terms: Tensor, block: _Block, keep_first: bool) -> Tensor:
     """Terms of [batch, heads, rows, seen], summed for each head and distance. Those of hidden keys must be 0."""
     batch, heads, rows, seen = terms.shape
     if block.distance is not None:
         terms = at_least_fp32(terms).flatten(2)
         index = block.distance.flatten(2).expand_as(terms)
         return terms.new_zeros(batch, heads, seen).scatter_add_(2, index, terms).sum(0)
+    terms = at_least_fp32(terms).sum(0) if batch > 1 else at_least_fp32(terms[0])
+    at_first = terms[..., 0].sum(1)
+    if keep_first:
+        terms = F.pad(terms[..., 1:], (1, 0))
     # Read with one more column in each row, the diagonals become columns.
-    flat = F.pad((terms.sum(0) if batch > 1 else terms[0]).flatten(1), (rows - 1, 1))
-    diagonals = flat.view(heads, rows, seen + 1)[..., :seen]
-    return at_least_fp32(diagonals.sum(1)).flip(-1)
+    diagonals = F.pad(terms.flatten(1), (rows - 1, 1)).view(heads, rows, seen + 1)[..., :seen]
+    sums = diagonals.sum(1).flip(-1)
+    if keep_first:
+        sums[:, 0] += at_first
+    return sums
 
 
 class _BlockedAttention(torch.autograd.Function):
-    """The mean Σ a v and the deviation σ = ‖a √w‖. As a norm, σ needs no a², which underflows in fp16."""
+    """The mean Σ a r v and the deviation σ = ‖a √w‖. As a norm, σ needs no a², which underflows in fp16."""
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, variance: Tensor, layout: Layout | None
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, variance: Tensor | None, fixed: _FixedTables
     ) -> tuple[Tensor, Tensor]:
-        batch, heads, length, width = q.shape
-        mean = q.new_empty(batch, length, heads, width).transpose(1, 2)  # as the output projection reads it
-        deviation = q.new_empty(batch, heads, length, 1)
-        for block in _blocks(q, k, variance.sqrt(), layout):
-            mean[:, :, block.rows] = block.weights @ v[:, :, : block.seen]
-            deviation[:, :, block.rows] = torch.linalg.vector_norm(
-                block.weights.mul_(block.table), dim=-1, keepdim=True
-            )
+        batch, heads, length, _ = q.shape
+        mean = q.new_empty(batch, length, heads, v.shape[-1]).transpose(1, 2)  # as the output projection reads it
+        deviation = q.new_zeros(batch, heads, length, 1)
+        for block in _blocks(q, k, None if variance is None else variance.sqrt(), fixed):
+            weights = block.weights
+            mean[:, :, block.rows] = (weights if block.gain is None else weights * block.gain) @ v[:, :, : block.seen]
+            if block.noise_table is not None:
+                scaled = weights.mul_(block.noise_table)
+                deviation[:, :, block.rows] = torch.linalg.vector_norm(scaled, dim=-1, keepdim=True)
         ctx.save_for_backward(q, k, v, variance, deviation)
-        ctx.layout = layout
+        ctx.fixed = fixed
         return mean, deviation
 
     @staticmethod
     def backward(ctx: Any, d_mean: Tensor, d_deviation: Tensor) -> tuple[Tensor | None, ...]:
-        """With g = ∂loss/∂σ², a weight's gradient is ∂z·v + 2 g a w, and that of log w(n) is Σ g a² w."""
+        """With g = ∂loss/∂σ², a weight's gradient is r ∂z·v + 2 g a w, and that of log w(n) is Σ g a² w."""
         q, k, v, variance, deviation = ctx.saved_tensors
-        variance_is_trained = ctx.needs_input_grad[3]
-        twice_g = d_deviation / deviation
+        twice_g = torch.where(deviation > 0, d_deviation / deviation, 0)
         d_mean = d_mean.contiguous()
+        exact = torch.promote_types(q.dtype, torch.float32)
         dq = torch.empty_like(q)
-        dk = torch.zeros_like(k, dtype=torch.promote_types(k.dtype, torch.float32))
-        dv = torch.zeros_like(dk)
-        twice_d_log_variance = torch.zeros_like(variance)
+        dk = torch.zeros_like(k, dtype=exact)
+        dv = torch.zeros_like(v, dtype=exact)
+        twice_d_log_variance = torch.zeros_like(variance) if ctx.needs_input_grad[3] else None
         with torch.autocast(q.device.type, enabled=False):
-            for block in _blocks(q, k, variance, ctx.layout):
+            for block in _blocks(q, k, variance, ctx.fixed):
                 rows, seen, weights = block.rows, block.seen, block.weights
-                through_noise = (weights * block.table).mul_(twice_g[:, :, rows]).mul_(weights)
-                if variance_is_trained:
-                    twice_d_log_variance[:, :seen] += _sum_by_distance(through_noise, block)
+                gained = weights if block.gain is None else weights * block.gain
+                d_gained = d_mean[:, :, rows] @ v[:, :, :seen].mT
 
-                # The softmax's gradient, from each weight times its own gradient.
-                d_scores = through_noise.addcmul_(weights, d_mean[:, :, rows] @ v[:, :, :seen].mT)
+                # The softmax's gradient comes from each weight times its own gradient.
+                if block.noise_table is None:
+                    d_scores = d_gained.mul_(gained)
+                else:
+                    through_noise = (weights * block.noise_table).mul_(twice_g[:, :, rows]).mul_(weights)
+                    if twice_d_log_variance is not None:
+                        twice_d_log_variance[:, :seen] += _sum_by_distance(through_noise, block, ctx.fixed.keep_first)
+                    d_scores = through_noise.addcmul_(gained, d_gained)
                 d_scores.addcmul_(weights, d_scores.sum(-1, keepdim=True), value=-1)
 
                 dq[:, :, rows] = d_scores @ k[:, :, :seen]
                 dk[:, :, :seen] += d_scores.mT @ q[:, :, rows]
-                dv[:, :, :seen] += weights.mT @ d_mean[:, :, rows]
-        return dq, dk.to(k.dtype), dv.to(v.dtype), twice_d_log_variance / (2 * variance), None
+                dv[:, :, :seen] += gained.mT @ d_mean[:, :, rows]
+        d_variance = None
+        if twice_d_log_variance is not None:
+            d_variance = torch.where(variance > 0, twice_d_log_variance / (2 * variance), 0)
+        return dq, dk.to(k.dtype), dv.to(v.dtype), d_variance, None

@@ -301,5 +301,7 @@ def fused_attention(
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     packed = None if layout is None else torch.stack(list(layout), 1).int()
     constants = float(scale), float(form.base_precision), float(form.precision_floor)
+    if form.noise_scale is not None:
+        noise = noise * form.noise_scale[:, None, None].to(noise.dtype)
     noise = noise.transpose(1, 2).contiguous()
     return _FusedAttention.apply(q, k, v, noise, form.decay.float(), packed, constants).transpose(1, 2)

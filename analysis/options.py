@@ -17,6 +17,7 @@ LANGUAGE_MODEL_OPTIONS = (
     *("boundary_correction", "batch_size", "precision"),
 )
 METHOD_COLUMNS = (  # what results record of how a model was scored
+    *("source", "memory", "temperature"),
     *("revision", "window", "stride", "context_words", "start_token", "samples", "seed"),
     *("boundary_correction", "convention", "dtype"),
 )

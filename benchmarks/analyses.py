@@ -10,7 +10,7 @@ import torch
 from harness import DATA, DEVICE, Case, Job
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from cogformers import WMGPT2Config, WMGPT2ForCausalLM, analysis
+from cogformers import Variant, WMGPT2Config, WMGPT2ForCausalLM, analysis
 
 GPT2 = "openai-community/gpt2"
 
@@ -65,6 +65,28 @@ def surprisal() -> Iterator[Case]:
     peers = {"one fp32 pass a sample": partial(_noisy, False, texts, 100)}
     words = sum(len(text.split()) for text in texts)
     yield Case("`surprisal`, noisy, 100 samples", words, "words", partial(_noisy, True, texts, 100), peers, 0, 1)
+
+
+def _limited(name: str, memory: str | None, texts: list[str]) -> Job:
+    """From the loaded model, so that wrapping and calibrating are timed too."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    variant = Variant.with_settings(model, {} if memory is None else {"memory": memory})
+    return partial(analysis.surprisal, variant, texts, AutoTokenizer.from_pretrained(name))
+
+
+def memories() -> Iterator[Case]:
+    stories = _corpus("natural_stories").groupby("text_id").word.agg(" ".join).tolist()[:2]
+    for name, title, texts, kinds in (
+        (GPT2, "GPT-2, two Natural Stories", stories, ("fading", "alibi", "fleeting")),
+        (GPT2, "GPT-2, Provo", _texts("Provo"), ("fading",)),
+        ("HuggingFaceTB/SmolLM2-135M", "SmolLM2, one Natural Story", stories[:1], ("fading",)),
+    ):
+        words = sum(len(text.split()) for text in texts)
+        peers: Any = {"no limit": partial(_limited, name, None, texts)}
+        for kind in kinds:
+            yield Case(
+                f"`surprisal`, {kind}, {title}", words, "words", partial(_limited, name, kind, texts), peers, 1, 2
+            )
 
 
 def _reading(ours: bool, participants: int) -> Job:

@@ -10,7 +10,8 @@ from harness import BF16, DEVICE, Case, Job, Side
 from torch.nn import functional as F
 from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments, pipeline
 
-from cogformers import WMGPT2Config, WMGPT2ForCausalLM, fast_ops, modeling_wmgpt2
+from cogformers import WMGPT2Config, WMGPT2ForCausalLM, fast_ops
+from cogformers import noisy_attention as attention_module
 from cogformers.memory import Exponential
 from cogformers.noisy_attention import noisy_attention, reference_attention
 
@@ -60,7 +61,7 @@ def _step(kind: str, batch: int, length: int, compiled: bool = False) -> Job:
         model = WMGPT2ForCausalLM(WMGPT2Config(n_positions=length, bias=False, recipe="paper")).to(DEVICE)
         model.learn_decay()
     if kind == "literal":
-        modeling_wmgpt2.noisy_attention = reference_attention
+        attention_module.noisy_attention = reference_attention
         fast_ops._trains_in_bf16_on_cpu = lambda x: False
     forward = torch.compile(model) if compiled else model
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)

@@ -15,6 +15,7 @@ GROUPS = {
     "prediction": "classifier",
     "study": "classifier",
     "surprisal": "analyses",
+    "memories": "analyses",
     "reading_times": "analyses",
     "data_preparation": "setting_up",
     "loading": "setting_up",

@@ -15,6 +15,7 @@ from ..common.options import Options, suggestion
 from ..errors import InputError, naming_flags
 from ..train.classifier.options import ClassifierOptions
 from ..train.lm.options import LMOptions
+from ..train.options import ConvertOptions
 from ..train.study.options import StudyOptions
 from . import commands
 from .arguments import ShowVersion, StoreOnce, add_options, given_options
@@ -22,6 +23,10 @@ from .arguments import ShowVersion, StoreOnce, add_options, given_options
 _TABLE = "File to write instead of standard output: .tsv, .csv, .jsonl, .parquet or .xlsx."
 _RUN = "Folder for the model. The same command resumes there."
 _MODEL = "A folder, or a name on the Hub."
+_LANGUAGE_MODEL = (
+    "A folder, or a name on the Hub. Settings may follow it, as in NAME,memory=fading,half_life=8: memory (none, "
+    "noisy, fading, alibi or fleeting) and its parameters, window, context_words, temperature, revision and label."
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -63,26 +68,32 @@ def build_parser() -> argparse.ArgumentParser:
     add("--html", metavar="FILE", help="The page to write. The default is named after the output or the input.")
 
     add = command(top, "surprisal", commands.surprisal, SurprisalOptions)
-    add("model", metavar="MODEL", help=_MODEL)
+    add("models", nargs="+", metavar="MODEL", help=_LANGUAGE_MODEL)
     add("path", metavar="PATH", help="Plain text with a text a line, or a table with a text or a word a row.")
     add("--tokenizer", metavar="NAME", help="Tokenizer to use, if the model comes without one.")
     add("--output", metavar="FILE", help=_TABLE)
 
     add = command(top, "reading-times", commands.reading_times, ReadingTimeOptions)
-    add("models", nargs="*", metavar="MODEL", help=_MODEL)
+    add("models", nargs="*", metavar="MODEL", help=_LANGUAGE_MODEL)
     add("--data", required=True, metavar="PATH", help="A table with a row a word, or a row a participant and word.")
     add("--output", metavar="FILE", help=_TABLE)
     add("--comparisons", metavar="FILE", help="Also write the paired tests between models.")
     add("--predictors", metavar="FILE", help="Also write the rows with all their predictors, for use in R.")
+    add("--figure", metavar="FILE", help="Also plot the fits, against a setting that is swept: .png, .pdf or .svg.")
 
     add = command(top, "inspect", commands.inspect, InspectOptions)
-    add("models", nargs="+", metavar="MODEL", help=_MODEL)
+    add("models", nargs="+", metavar="MODEL", help=_LANGUAGE_MODEL)
     add("--output", required=True, metavar="DIR", help="Folder for report.html, its tables and its figures.")
 
     add = command(top, "study", commands.study, StudyOptions)
     add("file", metavar="FILE", help="The study, in YAML.")
     add("--output", metavar="DIR", help="Folder for the results. The same command continues there.")
     add("--dry-run", action="store_true", help="List the runs, and do none.")
+
+    add = command(top, "convert", commands.convert, ConvertOptions)
+    add("source", metavar="SOURCE", help=f"{_LANGUAGE_MODEL} Or a .pt file of the working-memory paper's authors.")
+    add("--output", required=True, metavar="DIR", help="A new folder for the model.")
+    add("--tokenizer", metavar="NAME", help="Tokenizer to use, if the model comes without one.")
 
     add = command(top, "push", commands.push)
     add("folder", metavar="DIR", help="A saved model.")
@@ -97,6 +108,10 @@ def build_parser() -> argparse.ArgumentParser:
 @naming_flags()
 def run(argv: Sequence[str]) -> None:
     args, unknown = build_parser().parse_known_args(argv or ["--help"])
+    if getattr(args, "run", None) is commands.surprisal:  # argparse leaves over the names that follow an option.
+        names = [*args.models, args.path, *(word for word in unknown if not word.startswith("-"))]
+        *args.models, args.path = names
+        unknown = [word for word in unknown if word.startswith("-")]
     if unknown:
         flag = unknown[0].partition("=")[0]
         hint = suggestion(flag, args.parser._option_string_actions)

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from .. import analysis, train
+from ..analysis.figures import figure_format
 from ..analysis.options import METHOD_COLUMNS, InspectOptions, PredictOptions, ReadingTimeOptions, SurprisalOptions
 from ..common.files import check_output, is_on_hub, model_files, require_file, write_text
 from ..common.options import Options
+from ..common.variants import MEMORY_PARAMETERS, Variant
 from ..errors import InputError
 from ..train.classifier.options import ClassifierOptions
 from ..train.lm.options import LMOptions
-from ..train.options import TrainOptions
+from ..train.options import ConvertOptions, TrainOptions
 from ..train.study.options import StudyOptions
 
 log = logging.getLogger("cogformers")
@@ -32,10 +34,15 @@ def _check_models(*names: str | None) -> None:
     transformers_logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
 
 
+def _sources(*models: str | None) -> list[str]:
+    """Language models' names without their settings, which are checked."""
+    return [Variant.of(model).source for model in models if model]
+
+
 def _check_training(data: list[str | None], options: TrainOptions) -> None:
     for name in filter(None, data):
         is_on_hub(name, needs_owner=True)
-    _check_models(options.from_model, options.tokenizer)
+    _check_models(*_sources(options.from_model), options.tokenizer)
 
 
 def _check_outputs(outputs: dict[str, Any], inputs: list[Path]) -> None:
@@ -75,7 +82,7 @@ def demo(args: Namespace, options: Options) -> None:
 
 
 def train_lm(args: Namespace, options: LMOptions) -> None:
-    """Train WMGPT2, a GPT-2 that remembers with noise, on text."""
+    """Train a language model with a limited memory on text: a new WMGPT2, or any model with --from."""
     _check_training([*args.data, *args.validation], options)
     train.train_lm(args.data, args.output, args.validation, options=options)
     _end_run(args.output, "AutoModelForCausalLM")
@@ -113,19 +120,23 @@ def predict(args: Namespace, options: PredictOptions) -> None:
 
 def surprisal(args: Namespace, options: SurprisalOptions) -> None:
     """Give each word's surprisal under a causal language model."""
-    check_output(args.output, [require_file(args.path), *model_files(args.model, args.tokenizer)])
-    _check_models(args.model, args.tokenizer)
-    method = [f"surprisal_{name}" for name in ("model", "unit", *METHOD_COLUMNS)]
-    _write(analysis.surprisal_chunks(args.model, args.path, args.tokenizer, options=options), args.output, method)
+    check_output(args.output, [require_file(args.path), *model_files(*_sources(*args.models), args.tokenizer)])
+    _check_models(*_sources(*args.models), args.tokenizer)
+    method = [f"surprisal_{name}" for name in ("unit", *METHOD_COLUMNS)]
+    if len(args.models) == 1:
+        method.append("surprisal_model")
+    _write(analysis.surprisal_chunks(args.models, args.path, args.tokenizer, options=options), args.output, method)
 
 
 def reading_times(args: Namespace, options: ReadingTimeOptions) -> None:
     """Compare how well models' surprisals predict reading times."""
     inputs = [require_file(path) for path in (args.data, options.stimuli) if path]
     outputs = {"--output": args.output, "--comparisons": args.comparisons, "--predictors": args.predictors}
-    _check_outputs(outputs, [*inputs, *model_files(*args.models)])
+    if args.figure:
+        figure_format(args.figure)
+    _check_outputs(outputs | {"--figure": args.figure}, [*inputs, *model_files(*_sources(*args.models))])
     if args.models:
-        _check_models(*args.models)
+        _check_models(*_sources(*args.models))
     fit = analysis.reading_times(args.models, args.data, options=options)
     for test in fit.comparisons.itertuples(index=False):
         log.info(
@@ -135,7 +146,9 @@ def reading_times(args: Namespace, options: ReadingTimeOptions) -> None:
     for table, path in ((fit.comparisons, args.comparisons), (fit.predictors, args.predictors)):
         if path:
             _write(table, path)
-    _write(fit.results, args.output, METHOD_COLUMNS)
+    if args.figure:
+        fit.save_figure(args.figure)
+    _write(fit.results, args.output, [*METHOD_COLUMNS, *MEMORY_PARAMETERS])
 
 
 def inspect(args: Namespace, options: InspectOptions) -> None:
@@ -143,7 +156,7 @@ def inspect(args: Namespace, options: InspectOptions) -> None:
     for path in (options.text, options.prompts, options.data):
         if path:
             require_file(path)
-    _check_models(*args.models)
+    _check_models(*_sources(*args.models))
     log.info("The report is %s", analysis.inspect_models(args.models, args.output, options=options))
 
 
@@ -169,6 +182,14 @@ def study(args: Namespace, options: StudyOptions) -> None:
         raise InputError(
             f"{failed} of {len(results.runs)} runs failed. runs.tsv says why, and the same command retries."
         )
+
+
+def convert(args: Namespace, options: ConvertOptions) -> None:
+    """Save a model with its settings as a checkpoint, or import one of the working-memory paper's."""
+    (source,) = _sources(args.source)
+    _check_models(None if Path(source).is_file() else source, args.tokenizer)
+    train.convert(args.source, args.output, args.tokenizer, options=options)
+    _end_run(args.output, "AutoModelForCausalLM")
 
 
 def push(args: Namespace, options: Options) -> None:

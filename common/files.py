@@ -20,7 +20,7 @@ MAX_LINE = 10_000_000  # characters
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".py", ".model", ".jinja")
 _MODEL_TEXTS = ("README.md", "vocab.txt", "merges.txt")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_FILE_NAME = re.compile(r"\.(txt|md|csv|tsv|jsonl?|ndjson|parquet|xlsx?|gz|ya?ml)$", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\.(txt|md|csv|tsv|jsonl?|ndjson|parquet|xlsx?|gz|ya?ml|pt)$", re.IGNORECASE)
 
 
 def suffix(path: Path) -> str:

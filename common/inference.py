@@ -57,7 +57,7 @@ def may_replace_layers(model: Model) -> bool:
     is_known_code = type(model).__module__.startswith(("transformers.models.", "cogformers."))
     own_hooks = [hook for hook in _hooks(model) if not getattr(hook, "__module__", "").startswith("transformers.")]
     is_plain = not own_hooks and not hasattr(model, "peft_config")
-    return is_known_code and is_plain and model.config.model_type in ONLY_CALL_LINEAR_LAYERS
+    return is_known_code and is_plain and model.config.get_text_config().model_type in ONLY_CALL_LINEAR_LAYERS
 
 
 def _sharing_weights(model: Model) -> Model:

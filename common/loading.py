@@ -21,9 +21,10 @@ from transformers import (
 from transformers.utils import find_adapter_config_file
 from transformers.utils.hub import cached_file, extract_commit_hash
 
-from ..configuration import TCAConfig, WMGPT2Config
+from ..configuration import LimitedMemoryConfig, TCAConfig, WMGPT2Config
 from ..errors import InputError, option
 from ..modeling_common import no_conversion_on_the_hub
+from ..modeling_limited import LimitedMemoryForCausalLM, LimitedMemoryModel
 from ..modeling_tca import TCAForSequenceClassification, TCAModel
 from ..modeling_wmgpt2 import WMGPT2ForCausalLM, WMGPT2Model
 from .files import read_json
@@ -39,6 +40,9 @@ END_OF_TEXT = "<|endoftext|>"
 
 AutoConfig.register(WMGPT2Config.model_type, WMGPT2Config, exist_ok=True)
 AutoConfig.register(TCAConfig.model_type, TCAConfig, exist_ok=True)
+AutoConfig.register(LimitedMemoryConfig.model_type, LimitedMemoryConfig, exist_ok=True)
+AutoModel.register(LimitedMemoryConfig, LimitedMemoryModel, exist_ok=True)
+AutoModelForCausalLM.register(LimitedMemoryConfig, LimitedMemoryForCausalLM, exist_ok=True)
 AutoModel.register(WMGPT2Config, WMGPT2Model, exist_ok=True)
 AutoModel.register(TCAConfig, TCAModel, exist_ok=True)
 AutoModelForCausalLM.register(WMGPT2Config, WMGPT2ForCausalLM, exist_ok=True)
@@ -84,7 +88,8 @@ def load_model(auto_class: Any, name: Name, trust_remote_code: bool = False, **o
     may_mismatch = options.get("ignore_mismatched_sizes")
     fixed = {"weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
     model, report = _load(auto_class, "a model", name, trust_remote_code, **{"dtype": torch.float32} | options | fixed)
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise InputError(f"{name} is not a complete {type(model).__name__}: it lacks {missing[0]}.")
     if report["mismatched_keys"] and not may_mismatch:
         weight, stored, wanted = min(report["mismatched_keys"])

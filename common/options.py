@@ -51,7 +51,7 @@ class Options(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=T
         for name, value in given.items():
             if name not in fields:
                 raise InputError(f"There is no option {name!r}.{suggestion(name, fields)}")
-            if fields[name].default_factory is list and not isinstance(value, list | tuple):
+            if fields[name].default_factory is list and not isinstance(value, list | tuple | dict):
                 given[name] = [value]
         try:
             return msgspec.convert(given, cls, strict=False)

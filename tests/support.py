@@ -10,8 +10,15 @@ from pydoc_data.topics import topics
 import pandas as pd
 import torch
 import yaml
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from cogformers import TCAConfig, TCAForSequenceClassification, WMGPT2Config, WMGPT2ForCausalLM
+from cogformers import (
+    LimitedMemoryForCausalLM,
+    TCAConfig,
+    TCAForSequenceClassification,
+    WMGPT2Config,
+    WMGPT2ForCausalLM,
+)
 from cogformers.cli.app import run
 
 TESTS = Path(__file__).parent
@@ -28,6 +35,35 @@ LM_OPTIONS = {
     "max_steps": 6,
 }
 CLASSIFIER_OPTIONS = {"config": {"hidden_size": 32, "intermediate_size": 64}, "max_length": 32, "max_steps": 6}
+SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "intermediate_size": 24}
+ATTENTION = SIZES | {"num_attention_heads": 2, "max_position_embeddings": 64}
+GROUPED = ATTENTION | {"num_key_value_heads": 1, "head_dim": 8}
+ARCHITECTURES = {
+    "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64},
+    "gpt_neox": ATTENTION,
+    "opt": ATTENTION | {"ffn_dim": 24, "word_embed_proj_dim": 16},
+    "llama": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 4},
+    "qwen2": GROUPED,
+    "qwen3": GROUPED,
+    "gemma2": GROUPED | {"attn_logit_softcapping": 0.1, "query_pre_attn_scalar": 1},
+    "bloom": {"hidden_size": 16, "n_layer": 2, "n_head": 2},
+    "xglm": {"d_model": 16, "num_layers": 2, "attention_heads": 2, "ffn_dim": 24},
+    "mamba": SIZES | {"state_size": 4},
+    "rwkv": SIZES | {"attention_hidden_size": 16, "rescale_every": 1, "context_length": 64},
+}
+
+
+def random_model(kind="gpt2", auto=AutoModelForCausalLM, **fields):
+    tokens = {"vocab_size": 400, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+    model = auto.from_config(AutoConfig.for_model(kind, **ARCHITECTURES[kind] | tokens | fields))
+    for weight in model.parameters():
+        weight.data.add_(torch.randn_like(weight), alpha=0.3)
+    return model.eval()
+
+
+def tiny_wrapped(kind="llama", **fields):
+    return LimitedMemoryForCausalLM.from_model(random_model(kind), **fields)
 
 
 def tiny_lm(**fields):

@@ -1,8 +1,8 @@
-"""The options of both training commands."""
+"""The options of both training commands, and those of `convert`."""
 
 from typing import Annotated, Any, Literal
 
-from ..common.options import Count, InputOptions, Positive, Seed, doc
+from ..common.options import Count, InputOptions, Options, Positive, Seed, doc
 
 MinRows = Annotated[
     Count, doc("Fewest rows that a trained tokenizer's token must occur in, so that rare names stay out.")
@@ -12,7 +12,9 @@ MinRows = Annotated[
 class TrainOptions(InputOptions, kw_only=True, frozen=True):
     """Options of both training commands."""
 
-    from_model: Annotated[str | None, doc("Checkpoint to start from: a folder or a name on the Hub.")] = None
+    from_model: Annotated[
+        str | None, doc("Checkpoint to start from: a folder or a name on the Hub, with any settings of its memory.")
+    ] = None
     revision: Annotated[str | None, doc("Branch, tag or commit of that checkpoint on the Hub.")] = None
     device: Annotated[str | None, doc("Such as cpu, cuda or mps. The default is the accelerator, if any.")] = None
     dtype: Annotated[
@@ -33,3 +35,10 @@ class TrainOptions(InputOptions, kw_only=True, frozen=True):
     arguments: Annotated[dict[str, Any], doc("Any field of TrainingArguments, as NAME=VALUE. Repeatable.")] = {}
     push_to_hub: Annotated[str | None, doc("Repository to push the model to, as OWNER/NAME.")] = None
     public: Annotated[bool, doc("Make a new repository public.")] = False
+
+
+class ConvertOptions(Options, kw_only=True, frozen=True):
+    """How the model is loaded."""
+
+    revision: Annotated[str | None, doc("Branch, tag or commit of a model on the Hub.")] = None
+    dtype: Annotated[Literal["float32", "bfloat16", "float16"], doc("Type of the saved weights.")] = "float32"

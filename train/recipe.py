@@ -1,7 +1,7 @@
 """A run's options, resolved once into what the run will do. Each model adds its own fields."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from transformers import TrainingArguments
 from ..common.hardware import fast_at_bf16, named_device
 from ..common.loading import Config, Model, Tokenizer, fingerprint, hub_commit, load_config, load_model, load_tokenizer
 from ..common.options import InputOptions, suggestion
+from ..common.variants import Variant
 from ..errors import InputError, option
 from .options import TrainOptions
 
@@ -49,13 +50,21 @@ class Start:
     revision: str | None
     config: Config
     trust_remote_code: bool = False
+    variant: Variant = field(default_factory=lambda: Variant(""))  # the settings that came with its name
 
     @classmethod
     def of(cls, options: TrainOptions) -> "Start | None":
         if options.from_model is None:
             return None
-        config = load_config(options.from_model, options.trust_remote_code, options.revision)
-        return cls(options.from_model, options.revision, config, options.trust_remote_code)
+        variant = Variant.of(options.from_model)
+        variant.refuse(["context_words", "temperature"], "to training. Give it when you score")
+        if variant.label != options.from_model:
+            variant.refuse(["label"], "to training")
+        if variant.revision:
+            options.refuse(["revision"], "beside a revision in the model's name")
+        revision = variant.revision or options.revision
+        config = load_config(variant.source, options.trust_remote_code, revision)
+        return cls(variant.source, revision, config, options.trust_remote_code, variant)
 
     def model(self, auto_class: Any, **fields: Any) -> Model:
         return load_model(auto_class, self.name, revision=self.revision, **fields)
@@ -92,18 +101,18 @@ class Recipe:
 def check_options(options: TrainOptions, config_class: type) -> None:
     """Refuse what is unknown, set in the wrong way, or would be ignored, before any long work."""
     for kind, given in ((config_class, options.config), (TrainingArguments, options.arguments)):
-        known = [field.name for field in dataclasses.fields(kind)]
+        known = [known_field.name for known_field in dataclasses.fields(kind)]
         for name in given:
             if name not in known:
                 raise InputError(f"{kind.__name__} has no field {name!r}.{suggestion(name, known)}")
     if "hub_token" in options.arguments:
         raise InputError("hub_token cannot be set that way. Use HF_TOKEN or `hf auth login`.")
-    for field, keyword in _RESERVED.items():
-        if field in options.arguments:
-            raise InputError(f"{field} cannot be set that way. Use {option(keyword)}.")
-    for field, keyword in _SAME_AS_OPTION.items():
-        if field in options.arguments | options.config:
-            options.refuse([keyword], f"beside {field}, which takes its place")
+    for name, keyword in _RESERVED.items():
+        if name in options.arguments:
+            raise InputError(f"{name} cannot be set that way. Use {option(keyword)}.")
+    for name, keyword in _SAME_AS_OPTION.items():
+        if name in options.arguments | options.config:
+            options.refuse([keyword], f"beside {name}, which takes its place")
     if options.max_steps or "max_steps" in options.arguments:
         options.refuse(["epochs"], f"beside {option('max_steps')}")
     if options.from_model:

@@ -67,7 +67,7 @@ def attention_by_distance(scorer: Scorer, texts: Sequence[str]) -> np.ndarray | 
         scorer.model.set_attn_implementation("eager")  # the others return no weights
     size = min(scorer.sliding.window, 512)
     windows = [row[start : start + size] for row in _token_rows(scorer, texts) for start in range(0, len(row), size)]
-    total = np.zeros((scorer.model.config.num_hidden_layers, max(map(len, windows))))
+    total = np.zeros((scorer.model.config.get_text_config().num_hidden_layers, max(map(len, windows))))
     with scorer.seeded("attention"):
         for ids in windows:
             index = np.arange(len(ids))

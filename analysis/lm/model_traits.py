@@ -9,11 +9,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from ...common.hardware import own_random_numbers
 from ...common.loading import END_OF_TEXT, Config, Model, Tokenizer, end_token
+from ...configuration import LONGEST_DEFAULT_CONTEXT
 from ...errors import InputError, option
 from ...memory import abilities
 from ..options import PAPER_WINDOW, ScoringOptions
-
-LONGEST_DEFAULT_WINDOW = 2048
 
 
 def require_causal(model: Model) -> None:
@@ -25,11 +24,10 @@ def require_causal(model: Model) -> None:
 
 def window_size(config: Config, options: ScoringOptions) -> int:
     """The tokens that a model reads at once. A window that it cannot read, or was not trained for, is an error."""
-    config = config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
     trained = getattr(config, "training_context", None)
     if options.window is None:
-        default = trained or min(limit, LONGEST_DEFAULT_WINDOW)
+        default = trained or min(limit, LONGEST_DEFAULT_CONTEXT)
         return min(default, PAPER_WINDOW) if options.convention == "paper" else default
     if options.window > limit:
         raise InputError(f"The window ({options.window}) is longer than the model's context ({limit}).")

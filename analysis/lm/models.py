@@ -1,35 +1,78 @@
-"""From the models that a user names to their scorers."""
+"""From the models that a user names, with their settings, to scorers."""
 
-from collections.abc import Iterable
-from pathlib import Path
-from typing import TypeVar
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from transformers import AutoModelForCausalLM
 
-from ...common.loading import Model, Name, Tokenizer, hub_commit, load_base_config, model_and_tokenizer
+from ...common.limiting import Limiter, describe_memory
+from ...common.loading import Name, Tokenizer, hub_commit, load_base_config, model_and_tokenizer
 from ...common.messages import log
+from ...common.variants import Variant, spelt
+from ...memory import memory_kind
 from ..options import ScoringOptions
 from .model_traits import window_size
 from .scorer import Scorer
 
-AnyScoringOptions = TypeVar("AnyScoringOptions", bound=ScoringOptions)
+
+def scorers(
+    variants: Sequence[Variant], tokenizer: Name | Tokenizer | None, options: ScoringOptions, entropy: bool = False
+) -> Iterator[tuple[Variant, Scorer]]:
+    """A scorer for each variant. Those of one model come together, so that it is loaded once and is alone in memory."""
+    window = _shared_window(variants, options)
+    by_model: dict[Any, list[Variant]] = defaultdict(list)
+    for variant in variants:
+        by_model[id(variant.model) if variant.is_loaded else variant.source, variant.revision].append(variant)
+
+    for group in by_model.values():
+        first = group[0]
+        loading = _loading_options(first, options)
+        model, own_tokenizer = model_and_tokenizer(AutoModelForCausalLM, first.model, tokenizer, loading)
+        commit = None if first.is_loaded else hub_commit(first.source, loading.revision)
+        limiter = Limiter(model, own_tokenizer)
+        for variant in group:
+            context_words = options.context_words if variant.context_words is None else variant.context_words
+            own = options.replace(revision=commit, window=variant.window or window, context_words=context_words)
+            yield variant, _scorer(variant, model, limiter, own, entropy)
+        del model, limiter
 
 
-def load_scorer(
-    model: Name | Model, tokenizer: Name | Tokenizer | None, options: ScoringOptions, entropy: bool = False
-) -> Scorer:
-    loaded, tokenizer = model_and_tokenizer(AutoModelForCausalLM, model, tokenizer, options)
-    if isinstance(model, str | Path):
-        options = options.replace(revision=hub_commit(model, options.revision))
-    return Scorer(loaded, tokenizer, options, entropy)
+def _scorer(variant: Variant, model: Any, limiter: Limiter, options: ScoringOptions, entropy: bool) -> Scorer:
+    described: dict[str, Any] = {"model": variant.name}
+    if variant.label and variant.settings().keys() - {"label"}:
+        described["source"] = variant.source
+    had_limit = memory_kind(model.config) != "none"
+    if variant.memory_settings() and (had_limit or variant.memory != "none"):
+        # A new kind of memory was never trained, so the window takes the place of its training context.
+        is_new = variant.memory not in (None, memory_kind(model.config))
+        window = window_size(model.config, options.replace(past_training_context=True))
+        fields = {"training_context": max(window, 2)} if is_new else {}
+        keeps_own_decay = memory_kind(model.config) == "noisy" and variant.decay is None
+        model = limiter.limited(variant, **fields)
+        described["memory"] = ",".join(spelt(describe_memory(model.config, keeps_own_decay))).removeprefix("memory=")
+    return Scorer(model, limiter.tokenizer, options, entropy, variant.temperature, described)
+
+
+def _loading_options(variant: Variant, options: ScoringOptions) -> ScoringOptions:
+    return options.replace(revision=variant.revision or options.revision)
+
+
+def _shared_window(variants: Sequence[Variant], options: ScoringOptions) -> int | None:
+    """One window for all that name none, since a window changes surprisal by itself. Any fault shows before scoring."""
+    windows = []
+    for variant in variants:
+        loading = _loading_options(variant, options)
+        config = variant.model.config if variant.is_loaded else load_base_config(variant.source, loading)
+        variant.check_keys(variant.memory or memory_kind(config))
+        own = options.replace(window=variant.window or options.window)
+        # Whether another memory may go past the training context is known only once it is made.
+        window = window_size(config, own.replace(past_training_context=True) if variant.memory_settings() else own)
+        if variant.window is None:
+            windows.append(window)
+    return min(windows, default=None)
 
 
 def say_method(scorer: Scorer, method: dict[str, object]) -> None:
     shown = ", ".join(f"{name} {value}" for name, value in method.items() if value is not None)
     log.info("Scoring on %s: %s.", scorer.device, shown)
-
-
-def with_one_window(models: Iterable[Name | Model], options: AnyScoringOptions) -> AnyScoringOptions:
-    """Options under which all the models read the same window, since a window changes surprisal by itself."""
-    configs = (load_base_config(model, options) if isinstance(model, str | Path) else model.config for model in models)
-    return options.replace(window=min(window_size(config, options) for config in configs))

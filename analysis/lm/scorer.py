@@ -34,11 +34,28 @@ Job = tuple[Window, TextScores]  # a window, and the scores that it belongs to
 
 
 class Scorer:
-    """Scores texts so that, on one machine, a text's values depend only on the model, the options and that text."""
+    """Scores texts so that, on one machine, a text's values depend only on the model, the options and that text.
 
-    def __init__(self, model: Model, tokenizer: Tokenizer, options: ScoringOptions, entropy: bool = False) -> None:
+    Args:
+        temperature: what the logits are divided by, in place of any that the model has itself.
+        described: what `method` says of the model.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        options: ScoringOptions,
+        entropy: bool = False,
+        temperature: float | None = None,
+        described: dict[str, Any] | None = None,
+    ) -> None:
         require_causal(model)
-        config = model.config.get_text_config()
+        config = model.config
+        self._described = described or {"model": model.name_or_path or type(model).__name__}
+        own_temperature = getattr(config, "logit_temperature", 1)
+        self.temperature = temperature or own_temperature
+        self._further_temperature = self.temperature / own_temperature
         vocab_size = model.get_output_embeddings().weight.shape[0]
         check_vocabulary(tokenizer.vocab_size, vocab_size)  # Added tokens may lie past it, if no text has one.
         self.tokenizer = tokenizer
@@ -49,7 +66,7 @@ class Scorer:
         stride = options.stride or max(1, window // 2)
         if stride > window:
             raise InputError(f"The stride ({stride}) must fit the window ({window}).")
-        start = start_token(config, tokenizer, options, vocab_size)
+        start = start_token(config.get_text_config(), tokenizer, options, vocab_size)
         self.sliding = Sliding([] if start is None else [start], window, stride, options.context_words)
 
         if model.dtype in (torch.bfloat16, torch.float16) and options.dtype == "float32":
@@ -87,7 +104,8 @@ class Scorer:
         """What a methods section needs to know of these scores."""
         start_tokens = self.tokenizer.convert_ids_to_tokens(self.sliding.start_ids)
         return {
-            "model": self.model.name_or_path or type(self.model).__name__,
+            **self._described,
+            "temperature": None if self.temperature == 1 else self.temperature,
             "revision": self.options.revision,
             "window": self.sliding.window,
             "stride": self.sliding.stride,
@@ -132,7 +150,8 @@ class Scorer:
     def logits(self, ids: Tensor, keep: int) -> Tensor:
         """The logits at the last `keep` positions."""
         options = {"logits_to_keep": keep} if self._keeps_logits else {}
-        return self.model(input_ids=ids.contiguous().to(self.device), use_cache=False, **options).logits[:, -keep:]
+        logits = self.model(input_ids=ids.contiguous().to(self.device), use_cache=False, **options).logits[:, -keep:]
+        return logits if self._further_temperature == 1 else logits / self._further_temperature
 
     @contextmanager
     def seeded(self, *key: object) -> Iterator[None]:

@@ -12,12 +12,14 @@ import pandas as pd
 from ...common.allocator import reusing_memory
 from ...common.messages import log, progress
 from ...common.options import takes_keywords
+from ...common.variants import Variant, as_variants, refuse_repeats
 from ...errors import InputError, option
 from ...tabular.reader import Source
 from ...tabular.writer import with_columns
 from ..options import LANGUAGE_MODEL_OPTIONS, ReadingTimeOptions
 from ..significance import holm
 from .data import ReadingData
+from .figure import save_fit_figure
 from .predictors import Predictors
 from .regression import Regression, clustered_mean
 
@@ -44,26 +46,36 @@ class ReadingFit:
         comparisons: the paired test of ΔLL between each two models.
         exclusions: how many rows each exclusion removed.
         predictors: the input's rows with every predictor at every lag.
+        variants: the models, by their names in `results`.
     """
 
     results: pd.DataFrame
     comparisons: pd.DataFrame
     exclusions: pd.DataFrame
     predictors: pd.DataFrame
+    variants: dict[str, Variant]
+
+    def save_figure(self, path: str | Path) -> None:
+        """Plot ΔLL, against the setting that the models sweep if there is one. The file is a PNG, PDF or SVG."""
+        save_fit_figure(self.results, self.variants, path)
 
 
 @takes_keywords(ReadingTimeOptions)
 def reading_times(
-    models: str | Path | Sequence[str | Path] | Mapping[str, Any], data: Source, *, options: ReadingTimeOptions
+    models: str | Path | Variant | Sequence[str | Path | Variant] | Mapping[str, Any],
+    data: Source,
+    *,
+    options: ReadingTimeOptions,
 ) -> ReadingFit:
     """Compare language models on a table of reading times, with word means or with a row a participant and word.
 
-    `models` are names, or a mapping from labels to names or loaded models.
+    `models` are names with any settings, `Variant`s, or a mapping from labels to those or to loaded models.
     """
-    named = _by_name(models, options)
-    reading = ReadingData(data, options, needs_context=bool(named))
+    variants = as_variants(models)
+    _check_models(variants, options)
+    reading = ReadingData(data, options, needs_context=bool(variants))
     predictors = Predictors(reading)
-    methods = _score(reading, named) if named else {}
+    methods = _score(reading, variants) if variants else {}
     predictors.add_surprisals()
 
     results = []
@@ -89,44 +101,38 @@ def reading_times(
         comparisons=pd.DataFrame(comparisons, columns=Comparison._fields),
         exclusions=pd.DataFrame(exclusions),
         predictors=with_columns(rows_with_times, {**predictors.all(), **included}),
+        variants={variant.name: variant for variant in variants},
     )
 
 
-def _by_name(models: Any, options: ReadingTimeOptions) -> dict[str, Any]:
-    if isinstance(models, str | Path):
-        models = [models]
-    named = list(models.items()) if isinstance(models, Mapping) else [(str(model), model) for model in models]
-    names = [*options.surprisal_column, *(name for name, _ in named)]
+def _check_models(variants: list[Variant], options: ReadingTimeOptions) -> None:
+    names = [*options.surprisal_column, *(variant.name for variant in variants)]
     if not names:
         raise InputError(f"Name a model, or a column of ready surprisals with {option('surprisal_column')}.")
-    for name in names:
-        if names.count(name) > 1:
-            raise InputError(f"{name} is given twice.")
-    if not named:
+    refuse_repeats(names)
+    if not variants:
         options.refuse([*LANGUAGE_MODEL_OPTIONS, "word_separator", "revision", "device", "dtype"], "without a model")
-    return dict(named)
 
 
 @reusing_memory()
-def _score(reading: ReadingData, models: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _score(reading: ReadingData, variants: list[Variant]) -> dict[str, dict[str, Any]]:
     """Add each model's surprisals to the reading data, and return how each was scored."""
-    from ..lm.models import load_scorer, say_method, with_one_window  # Ready surprisals need no torch.
+    from ..lm.models import say_method, scorers  # Ready surprisals need no torch.
 
-    options = with_one_window(models.values(), reading.options)
+    options = reading.options
+    bits = {}
     methods = {}
-    for name, model in models.items():
-        scorer = load_scorer(model, None, options)
-        say_method(scorer, scorer.method())
-        with progress(sum(map(len, reading.texts)), "word") as bar:
-            bits = [
-                text.word_bits(len(words), options.boundary_correction)
-                for text, words in zip(
-                    scorer.score(reading.texts, options.word_separator, bar), reading.texts, strict=True
-                )
-            ]
-        reading.add_surprisal(name, np.concatenate(bits))
-        methods[name] = {field: value for field, value in scorer.method().items() if field != "model"}
-        del scorer  # or two models would be in memory at once
+    with progress(sum(map(len, reading.texts)) * len(variants), "word") as bar:
+        for variant, scorer in scorers(variants, None, options):
+            bar.clear()
+            say_method(scorer, scorer.method())
+            scores = zip(scorer.score(reading.texts, options.word_separator, bar), reading.texts, strict=True)
+            bits[variant.name] = [text.word_bits(len(words), options.boundary_correction) for text, words in scores]
+            parameters = {key: value for key, value in variant.memory_settings().items() if key != "memory"}
+            methods[variant.name] = scorer.method() | parameters
+            del scorer, scores  # or two models would be in memory at once
+    for variant in variants:
+        reading.add_surprisal(variant.name, np.concatenate(bits[variant.name]))
     return methods
 
 

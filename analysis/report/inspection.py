@@ -9,6 +9,7 @@ from ...common.files import check_output, require_file
 from ...common.loading import Name, load_config
 from ...common.messages import log
 from ...common.options import takes_keywords
+from ...common.variants import Variant, as_variants
 from ...configuration import TCAConfig
 from ...errors import InputError, option
 from ...tabular.texts import read_texts
@@ -32,7 +33,9 @@ MAX_TEXTS = 1000
 
 @takes_keywords(InspectOptions)
 @reusing_memory()
-def inspect_models(models: Name | Sequence[Name], output: str | Path, *, options: InspectOptions) -> Path:
+def inspect_models(
+    models: Name | Variant | Sequence[Name | Variant], output: str | Path, *, options: InspectOptions
+) -> Path:
     """Write `report.html`, with its tables and figures, for language models and classifiers. Return its path."""
     _check_folder(Path(output))
     texts = [SAMPLE]
@@ -41,10 +44,17 @@ def inspect_models(models: Name | Sequence[Name], output: str | Path, *, options
     if not texts:
         raise InputError(f"{options.text} holds no text.")
 
-    names = list(dict.fromkeys(map(str, [models] if isinstance(models, str | Path) else models)))
-    configs = {name: load_config(name, options.trust_remote_code, options.revision) for name in names}
-    classifiers = [name for name in names if configs[name].model_type == TCAConfig.model_type]
-    language_models = [name for name in names if name not in classifiers]
+    named = [models] if isinstance(models, str | Path | Variant) else list(dict.fromkeys(models))
+    classifiers = []
+    language_models = []
+    for variant in as_variants(named):
+        config = load_config(variant.source, options.trust_remote_code, variant.revision or options.revision)
+        if config.model_type != TCAConfig.model_type:
+            language_models.append(variant)
+        elif variant.settings():
+            raise InputError(f"{variant.source} is a classifier, and only a language model takes settings.")
+        else:
+            classifiers.append(variant.source)
     _refuse_idle_options(options, bool(language_models), bool(classifiers))
     log.info("Reading %s. It starts: %r.", options.text or "the built-in passage", " ".join(texts[0].split()[:8]))
 

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from ...common.variants import Variant
 from ...errors import InputError
 from ...memory import abilities, forgetting_curve
 from ...tabular.cells import cells_as_text
 from ...tabular.column_names import LABEL, PROMPT
 from ...tabular.reader import open_table
 from ..lm.geometry import attention_by_distance, geometry, prediction_vectors
-from ..lm.models import load_scorer, say_method, with_one_window
+from ..lm.models import say_method, scorers
 from ..options import InspectOptions
 from .page import Report
 
@@ -43,14 +44,13 @@ def _prompts(options: InspectOptions) -> tuple[list[str], list[str]]:
     return prompts.tolist(), labels.tolist()
 
 
-def add_language_models(report: Report, names: list[str], texts: list[str], options: InspectOptions) -> None:
-    options = with_one_window(names, options)
+def add_language_models(report: Report, variants: list[Variant], texts: list[str], options: InspectOptions) -> None:
     prompts, labels = _prompts(options)
     words = texts[0].split()[:MAX_COLOURED_WORDS]
     methods = []
     decay, precision, attention, bits, vectors = {}, {}, {}, {}, {}  # each by the model's name
-    for name in names:
-        scorer = load_scorer(name, None, options)
+    for variant, scorer in scorers(variants, None, options):
+        name = variant.name
         say_method(scorer, scorer.method())
         methods.append(scorer.method())
         (scores,) = scorer.score([words], " ")

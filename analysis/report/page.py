@@ -15,14 +15,7 @@ import pandas as pd
 from ...common.files import atomic, check_output, write_text
 from ...tabular.markup import shown
 from ...tabular.writer import write_table
-
-_STYLE = {
-    "text.parse_math": False,  # a $ in a model's name is text
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-}
+from ..figures import STYLE
 
 
 class Report:
@@ -55,7 +48,7 @@ class Report:
 
         columns = min(len(titles), max(1, int(10.5 // size[0])))
         rows = math.ceil(len(titles) / columns)
-        with matplotlib.rc_context(_STYLE):
+        with matplotlib.rc_context(STYLE):
             figure = Figure((size[0] * columns + 0.4, size[1] * rows), layout="constrained")
             axes = figure.subplots(rows, columns, squeeze=False, **shared).ravel()
             for panel, title in zip(axes, titles, strict=False):

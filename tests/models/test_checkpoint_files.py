@@ -3,18 +3,13 @@
 import re
 
 import pytest
-from support import TESTS, tiny_classifier, tiny_lm
+from support import TESTS, tiny_classifier, tiny_lm, tiny_wrapped
 
 SHARED = {"configuration.py", "fast_ops.py", "modeling_common.py"}
+WITH_A_MEMORY = {*SHARED, "memory.py", "noisy_attention.py", "noisy_attention_triton.py"}
 CARRIED = {
-    tiny_lm: {
-        *SHARED,
-        "local_start.py",
-        "memory.py",
-        "modeling_wmgpt2.py",
-        "noisy_attention.py",
-        "noisy_attention_triton.py",
-    },
+    tiny_lm: {*WITH_A_MEMORY, "modeling_wmgpt2.py"},
+    tiny_wrapped: {*WITH_A_MEMORY, "modeling_limited.py"},
     tiny_classifier: {*SHARED, "modeling_tca.py"},
 }
 ALL_CARRIED = set().union(*CARRIED.values())

@@ -6,7 +6,7 @@ from support import tiny_classifier, tiny_lm
 from torch.testing import assert_close
 from transformers import TrainingArguments
 
-from cogformers import modeling_wmgpt2, noisy_attention
+from cogformers import noisy_attention
 from cogformers.train import TCATrainer, WMTrainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -51,7 +51,7 @@ def test_the_model_is_the_same_on_the_kernel_and_on_the_portable_path(monkeypatc
         return loss, decoded, torch.autograd.grad(loss, list(model.parameters()))
 
     fused = results()
-    monkeypatch.setattr(modeling_wmgpt2, "noisy_attention", noisy_attention.blocked_attention)
+    monkeypatch.setattr(noisy_attention, "noisy_attention", noisy_attention.blocked_attention)
     assert_close(fused, results(), atol=0.02, rtol=0.02)
 
 

@@ -16,7 +16,7 @@ for number, name in enumerate(sys.argv[1:]):
     ids = tokenizer("the film was great", return_tensors="pt").input_ids
     assert backbone(ids).last_hidden_state.isfinite().all()
 
-    if backbone.config.model_type == "wmgpt2":
+    if backbone.config.model_type != "tca":
         model, labels = transformers.AutoModelForCausalLM.from_pretrained(name, **remote), ids[0]
         (text,) = pipeline("text-generation", name, **remote)("the film", max_new_tokens=4)
         assert text["generated_text"].startswith("the film")
@@ -37,6 +37,7 @@ for number, name in enumerate(sys.argv[1:]):
     trainer.save_model(f"again-{number}")
     again = type(model).from_pretrained(f"again-{number}").state_dict()
     fixed = [key for key in before if torch.equal(again[key], before[key])]
-    assert {key.split(".")[-1] for key in fixed} in ({"raw_decay"}, {"idf", "fixed_budgets"}), fixed
+    names = {key.split(".")[-1] for key in fixed} - {"value_mean", "value_variance"}
+    assert names in ({"raw_decay"}, {"idf", "fixed_budgets"}), fixed
     assert AutoModel.from_pretrained(f"again-{number}", **remote)(ids).last_hidden_state.isfinite().all()
 print(transformers.__version__)

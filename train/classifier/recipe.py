@@ -81,6 +81,8 @@ class ClassifierRecipe(Recipe):
 def resolve(options: ClassifierOptions) -> ClassifierRecipe:
     check_options(options, TCAConfig)
     start = Start.of(options)
+    if start is not None:
+        start.variant.refuse([*start.variant.memory_settings(), "window"], "to a classifier")
     model_fields = switches(options.condition) | options.config
     if start is None:
         model_fields = SHAPE | model_fields

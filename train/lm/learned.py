@@ -14,8 +14,9 @@ from transformers import AutoModelForCausalLM
 from ...common.hardware import own_random_numbers
 from ...common.loading import Model, load_model
 from ...errors import option
-from ...memory import abilities, forgetting_curve
+from ...memory import MemoryModel, ValueProbe, abilities, forgetting_curve
 from ...modeling_common import IGNORED, next_token_targets
+from ...modeling_limited import LimitedMemoryForCausalLM
 from ...modeling_wmgpt2 import WMGPT2ForCausalLM
 from ..recipe import Start
 from ..results import Metrics
@@ -42,7 +43,7 @@ def measure_learning(saved: Path, start: Start | None, train: Any, validation: A
     sample = list(batches(validation.select(np.linspace(0, len(validation) - 1, blocks, dtype=int)), device))
     with_context = _cross_entropy(model, sample)
     figures = {
-        "unigram_perplexity": unigram_perplexity(train, validation, model.config.vocab_size),
+        "unigram_perplexity": unigram_perplexity(train, validation, model.config.get_text_config().vocab_size),
         "context_gain": (_cross_entropy_without_context(model, sample) - with_context) / math.log(2),
     }
     if abilities(model.config).is_trainable:
@@ -57,7 +58,8 @@ def measure_learning(saved: Path, start: Start | None, train: Any, validation: A
 def _as_it_was(start: Start) -> Model:
     if start.config.model_type == "gpt2":
         return WMGPT2ForCausalLM.from_gpt2(start.name, revision=start.revision, memory_noise=False)
-    return start.model(AutoModelForCausalLM)
+    model = start.model(AutoModelForCausalLM)
+    return model if isinstance(model, MemoryModel) else LimitedMemoryForCausalLM.from_model(model, memory_noise=False)
 
 
 def batches(blocks: Any, device: torch.device) -> Iterator[Batch]:
@@ -117,22 +119,18 @@ def memory_spans(model: Model, sample: Iterable[Batch]) -> Tensor:
     θ alone does not give this, since a head with larger values can read them through more noise.
     """
     config = model.config
-    squares: list[Tensor] = []  # the values' squared deviations summed over tokens, for each batch and layer in turn
-    tokens = 0
-
-    def record(module: Any, inputs: Any, projected: Tensor) -> None:
-        values = projected.unflatten(-1, (3, config.n_head, -1))[:, :, 2]
-        squares.append(values[is_token].var(0, correction=0).mean(-1) * is_token.sum())
-
-    hooks = [block.attn.c_attn.register_forward_hook(record) for block in model.transformer.h]
+    variances = []
+    tokens = []
     with own_random_numbers(0, model.device):
         for ids, targets in sample:
-            is_token = targets != IGNORED
-            tokens += int(is_token.sum())
-            model.transformer(ids, use_cache=False)
-    for hook in hooks:
-        hook.remove()
-    variance = torch.stack(squares).view(-1, config.n_layer, config.n_head).sum(0) / tokens
+            probe = ValueProbe(counted=targets != IGNORED, lifts_limit=False)
+            model.probe_values(ids, probe)
+            variances.append(probe.statistics().variance)
+            tokens.append(probe.counted.sum())
+    shares = torch.stack(tokens) / torch.stack(tokens).sum()
+    variance = (torch.stack(variances) * shares[:, None, None]).sum(0)
+    if config.relative_noise:
+        variance = variance / model.memory_owner().memory.value_variance
     return forgetting_curve(config).span(model.decay_rates(), variance, config.context)
 
 
@@ -143,9 +141,9 @@ def _has_settled(model: Model, sample: list[Batch], present_cross_entropy: float
     present = present_cross_entropy + penalty * model.precision_cost().item()
     nudged = []
     for factor in (NUDGE, 1 / NUDGE):
-        model.transformer.memory.set(decay * factor)
+        model.memory_owner().memory.set(decay * factor)
         nudged.append(_cross_entropy(model, sample) + penalty * model.precision_cost().item())
-    model.transformer.memory.set(decay)
+    model.memory_owner().memory.set(decay)
     return present - min(nudged) < NEGLIGIBLE_GAIN
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from ...common.hardware import fast_at_bf16
-from ...local_start import VALUE_GAIN
+from ...modeling_wmgpt2 import VALUE_GAIN
 
 MOMENTUM = 0.9
 ADAM_SIZE = 0.2  # the usual RMS of an AdamW update. Muon's is scaled to it, so that one learning rate serves both.

@@ -14,8 +14,12 @@ class LMOptions(TrainOptions, kw_only=True, frozen=True):
         Literal["ours", "paper"] | None,
         doc("How a new model starts and is optimised. The default is ours, except under the paper preset."),
     ] = None
+    memory: Annotated[
+        str | None, doc("The kind of memory and any of its parameters, as in fading,half_life=8. The default is noisy.")
+    ] = None
     penalty: Annotated[
-        NotNegative | None, doc("λ, the weight of the precision cost. The default is 0.01, or 0.0001 from a GPT-2.")
+        NotNegative | None,
+        doc("λ, the weight of the precision cost. The default is 0.01, or 0.0001 for a pretrained model."),
     ] = None
     noise: Annotated[bool | None, doc("Remember with noise, as a new model does. Without it is a plain GPT-2.")] = None
     context: Annotated[Count | None, doc("Tokens in a training block.")] = None

@@ -7,7 +7,9 @@ from typing import Any
 from accelerate.utils import parse_flag_from_env
 
 from ...common.files import read_json, require_file
-from ...configuration import WMGPT2Config
+from ...common.limiting import memory_fields
+from ...common.variants import MEMORY_KEYS, Variant, parse_settings
+from ...configuration import LimitedMemoryConfig, WMGPT2Config
 from ...errors import InputError, as_input_error, option
 from ..recipe import Recipe, Schedule, Start, check_options, settings_identity, training_device, training_dtype
 from .options import LMOptions
@@ -65,8 +67,14 @@ PRESETS = {
 }
 
 
+FINE_TUNING_CONTEXT = 1024  # at most, for a family other than GPT-2
+
+
 def _fine_tuning(start: Start) -> Preset:
-    context = getattr(start.config, "training_context", None) or start.config.n_positions
+    positions = getattr(start.config.get_text_config(), "max_position_embeddings", None) or FINE_TUNING_CONTEXT
+    if start.config.model_type not in ("gpt2", WMGPT2Config.model_type):
+        positions = min(positions, FINE_TUNING_CONTEXT)
+    context = getattr(start.config, "training_context", None) or positions
     return Preset(context=context, tokenizer=start.name, batch_size=8, adamw_rate=5e-5, muon_rate=5e-5, epochs=1.0)
 
 
@@ -78,27 +86,31 @@ class LMRecipe(Recipe):
     tokenizer: str | None  # None trains one of `vocab_size` tokens
     vocab_size: int
     model_fields: dict[str, Any]  # of the config, over its defaults or over those of the start
+    limit: Variant | None  # the settings of its memory, if any are given
     may_take_muon: bool
     cools_down: bool  # whether it has our schedule of the learning rate, and not a cosine
 
 
 def resolve(options: LMOptions) -> LMRecipe:
-    check_options(options, WMGPT2Config)
+    start = Start.of(options)
+    limit = _limit(options, start)
+    family = WMGPT2Config.model_type if start is None else start.config.model_type
+    is_wmgpt2 = family == WMGPT2Config.model_type or (family == "gpt2" and limit is None)
+    check_options(options, WMGPT2Config if is_wmgpt2 else LimitedMemoryConfig)
     if "recipe" in options.config:
         raise InputError(f"recipe cannot be set that way. Use {option('recipe')}.")
-    start = Start.of(options)
     if start is None:
         preset = PRESETS[options.preset or "small"]
     else:
         options.refuse(["preset", "recipe"], f"beside {option('from_model')}, which decides the shape and the recipe")
-        if start.config.model_type not in ("gpt2", WMGPT2Config.model_type):
-            kind = start.config.model_type
-            raise InputError(f"{option('from_model')} takes a GPT-2 or a WMGPT2, and {start.name} is a {kind}.")
         preset = _fine_tuning(start)
 
     recipe = options.recipe or preset.recipe
     may_take_muon = "optim" not in options.arguments and not _flattens_weights(options)
-    context = options.context or options.config.get("training_context")
+    window = None if start is None else start.variant.window
+    if window:
+        options.refuse(["context"], "beside a window in the model's name")
+    context = options.context or options.config.get("training_context") or window
     if start is None:
         context = context or options.config.get("n_positions")
     filled = options.replace(
@@ -124,7 +136,8 @@ def resolve(options: LMOptions) -> LMRecipe:
     }
     model_fields = filled.config | {name: value for name, value in named_fields.items() if value is not None}
     if start is None:
-        model_fields = {"n_positions": filled.context} | model_fields
+        memory = {} if limit is None else memory_fields(limit, "noisy", is_pretrained=False)
+        model_fields = {"n_positions": filled.context} | memory | model_fields
         with as_input_error():
             WMGPT2Config(**model_fields)
 
@@ -141,9 +154,31 @@ def resolve(options: LMOptions) -> LMRecipe:
         tokenizer=filled.tokenizer,
         vocab_size=filled.vocab_size or 0,
         model_fields=model_fields,
+        limit=limit,
         may_take_muon=may_take_muon,
         cools_down=recipe == "ours" and not {"lr_scheduler_type", "lr_scheduler_kwargs"} & options.arguments.keys(),
     )
+
+
+def _limit(options: LMOptions, start: Start | None) -> Variant | None:
+    """The settings of the memory, from their option or from the start's name."""
+    limit = None
+    if start is not None and start.variant.memory_settings():
+        options.refuse(["memory"], "beside a memory in the model's name")
+        limit = start.variant
+    elif options.memory is not None:
+        first, *others = options.memory.split(",")
+        limit = Variant.with_settings("", parse_settings([first if "=" in first else f"memory={first}", *others]))
+        limit.refuse(limit.settings().keys() - limit.memory_settings().keys(), f"to {option('memory')}")
+    if limit is None:
+        return None
+    if limit.memory == "none" or limit.noise is not None:
+        options.refuse(["noise"], "beside a memory that says so itself")
+    fields = {"memory": "memory"} | {key: field for keys in MEMORY_KEYS.values() for key, field in keys.items()}
+    for key in limit.memory_settings():
+        if fields[key] in options.config:
+            raise InputError(f"{key} is given twice: with the memory, and as {fields[key]} in {option('config')}.")
+    return limit
 
 
 def _flattens_weights(options: LMOptions) -> bool:

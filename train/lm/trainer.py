@@ -1,7 +1,8 @@
-"""The trainer of WMGPT2, whose loss is cross-entropy + λ · precision cost."""
+"""The trainer of any model with a limited memory, whose loss is cross-entropy + λ · precision cost."""
 
 import math
 import re
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -9,14 +10,16 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 from transformers.training_args import OptimizerNames
 
+from ...classification.examples import real_tokens
 from ...common.messages import log
 from ...errors import InputError
-from ...memory import abilities, decay_from_raw
+from ...memory import abilities, decay_from_raw, memory_kind
 from ...modeling_common import IGNORED, next_token_targets
 from ..trainer import CogformersTrainer
 from . import decay_schedule
 from .muon import MuonAdamW
 
+CALIBRATION_TOKENS = 512
 _DECAY = r"(?<!original_module)\.raw_decay$"  # peft keeps the original beside the copy that it trains
 
 
@@ -30,7 +33,7 @@ class WMTrainer(CogformersTrainer):
             optimiser of your own and peft's adapters never do.
     """
 
-    trains = "wmgpt2 models"
+    trains = "wmgpt2 models and others with a limited memory"
     needed_method = "precision_cost"
     fitted_module = "memory"
     private_overrides = (*CogformersTrainer.private_overrides, "_clip_grad_norm", "_get_num_items_in_batch")
@@ -52,6 +55,16 @@ class WMTrainer(CogformersTrainer):
         )
         self._terms: list[Tensor] = []  # since the last log, for each batch: summed cross-entropy, tokens, cost
         self._raw_decay().requires_grad_(self.learns_decay)
+        if abilities(self.model.config).needs_calibration and not self.model.is_calibrated():
+            self._calibrate_memory()
+
+    def _calibrate_memory(self) -> None:
+        """On the first tokens of the training data, which are the same in every process."""
+        length = min(CALIBRATION_TOKENS, self.model.config.context)
+        rows = (real_tokens(example).tolist() for example in self.train_dataset or ())
+        ids = list(islice(chain.from_iterable(rows), length))
+        if ids:
+            self.model.calibrate_memory(torch.tensor([ids]))
 
     @property
     def learns_decay(self) -> bool:
@@ -221,10 +234,14 @@ class WMTrainer(CogformersTrainer):
         cost /= len(rows)
         raw = self._raw_decay()
         decay = decay_from_raw(raw.full_tensor() if hasattr(raw, "full_tensor") else raw)  # FSDP's shards
-        return {
+        metrics = {
             "loss": cross_entropy + self.penalty_weight * cost,
             "cross_entropy": cross_entropy,
             "perplexity": math.exp(min(cross_entropy, 700)),
+        }
+        if memory_kind(self.model.config) not in ("noisy", "none"):  # The others have no θ.
+            return metrics
+        return metrics | {
             "precision_cost": cost,
             "decay_mean": decay.mean().item(),
             "decay_min": decay.min().item(),

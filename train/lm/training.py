@@ -1,22 +1,24 @@
-"""Training WMGPT2 from raw text."""
+"""Training a language model with a limited memory from raw text."""
 
 import math
 from functools import partial
 from pathlib import Path
 
-import torch
 from transformers import AutoModelForCausalLM, SchedulerType, TrainingArguments, set_seed
 
+from ...common.limiting import Limiter, calibration_ids
 from ...common.loading import Model, Tokenizer, check_vocabulary
 from ...common.messages import log
 from ...common.options import takes_keywords
-from ...configuration import WMGPT2Config
+from ...common.variants import Variant
+from ...configuration import CONVERTED_FORGETTING, MemoryConfig, WMGPT2Config
 from ...errors import InputError, as_input_error, option
-from ...memory import abilities
+from ...memory import abilities, memory_kind
 from ...modeling_wmgpt2 import WMGPT2ForCausalLM
 from ..arguments import training_arguments
 from ..processes import on_main_process, start_processes
 from ..publish.card import latest_evaluation
+from ..recipe import Start
 from ..results import Metrics, RunResults
 from ..run import run
 from ..run_folder import RunFolder
@@ -38,7 +40,7 @@ COOLDOWN = 0.6  # the share of the run over which our schedule falls to 0
 
 @takes_keywords(LMOptions)
 def train_lm(data: Sources, output: str | Path, validation: Sources = (), *, options: LMOptions) -> Metrics:
-    """Train WMGPT2 on text files, folders, tables or a Hub data set, save it in `output`, and return its metrics.
+    """Train a model on text files, folders, tables or a Hub data set, save it in `output`, and return its metrics.
 
     The same call resumes an interrupted run.
     """
@@ -76,9 +78,9 @@ def _make_trainer(data: LMData, recipe: LMRecipe, cache: Path | None, folder: Ru
         model = make_model(recipe, tokenizer)
     if not abilities(model.config).is_trainable:
         if options.penalty:
-            remedy = f"Pass {option('noise', True)}, or leave out {option('penalty')}."
-            raise InputError(f"A model without noise has no precision to penalise. {remedy}")
-        options.refuse(["decay_learning_rate"], "to a model without noise")
+            remedy = f"Give it one, or leave out {option('penalty')}."
+            raise InputError(f"A model without the noisy memory has no precision to penalise. {remedy}")
+        options.refuse(["decay_learning_rate"], "to a model without the noisy memory")
     _match(model, tokenizer)
 
     device_tokens = 8192 if recipe.device.type == "cuda" else 2048
@@ -107,27 +109,46 @@ def _make_trainer(data: LMData, recipe: LMRecipe, cache: Path | None, folder: Ru
 
 
 def make_model(recipe: LMRecipe, tokenizer: Tokenizer) -> Model:
-    start = recipe.start
-    if start is None:
-        is_papers_vocabulary = recipe.options.preset == "paper" and len(tokenizer) == GPT2_VOCAB_SIZE
-        vocabulary = {
-            "vocab_size": PAPER_VOCAB_SIZE if is_papers_vocabulary else len(tokenizer),
-            "bos_token_id": tokenizer.bos_token_id,
-            "eos_token_id": tokenizer.eos_token_id,
-        }
-        return WMGPT2ForCausalLM(WMGPT2Config(**vocabulary | recipe.model_fields))
-    if start.config.model_type == "gpt2":
-        return WMGPT2ForCausalLM.from_gpt2(start.name, revision=start.revision, **recipe.model_fields)
-    model = start.model(AutoModelForCausalLM, **recipe.model_fields)
-    if "initial_decay" in recipe.model_fields:
-        model.transformer.memory.set(torch.tensor(float(model.config.initial_decay)))
+    model = _new_model(recipe, tokenizer) if recipe.start is None else _starting_model(recipe, recipe.start, tokenizer)
+    if abilities(model.config).needs_calibration and not model.is_calibrated():
+        model.calibrate_memory(calibration_ids(model, tokenizer))
     return model
+
+
+def _new_model(recipe: LMRecipe, tokenizer: Tokenizer) -> Model:
+    is_papers_vocabulary = recipe.options.preset == "paper" and len(tokenizer) == GPT2_VOCAB_SIZE
+    vocabulary = {
+        "vocab_size": PAPER_VOCAB_SIZE if is_papers_vocabulary else len(tokenizer),
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    return WMGPT2ForCausalLM(WMGPT2Config(**vocabulary | recipe.model_fields))
+
+
+def _starting_model(recipe: LMRecipe, start: Start, tokenizer: Tokenizer) -> Model:
+    fields = recipe.model_fields
+    limit = recipe.limit
+    if start.config.model_type == "gpt2" and limit is None:
+        return WMGPT2ForCausalLM.from_gpt2(start.name, revision=start.revision, **fields)
+
+    if isinstance(start.config, MemoryConfig):
+        # A change of the memory's kind needs other buffers than the checkpoint has, so those fields come after loading.
+        memory = {name: value for name, value in fields.items() if name in MemoryConfig.own_fields()}
+        model = start.model(AutoModelForCausalLM, **{name: fields[name] for name in fields.keys() - memory.keys()})
+        fields = memory
+    else:
+        model = start.model(AutoModelForCausalLM)
+        limit = limit or Variant("", memory="noisy")
+    becomes_noisy = limit is not None and limit.memory == "noisy" and memory_kind(model.config) != "noisy"
+    if becomes_noisy and limit is not None and limit.decay is None:  # It starts unharmed, and the penalty raises θ.
+        fields = {"initial_decay": CONVERTED_FORGETTING / recipe.context} | fields
+    return Limiter(model, tokenizer).limited(limit or Variant(""), **fields)
 
 
 def _match(model: Model, tokenizer: Tokenizer) -> None:
     """Set what a pipeline needs the two to agree on."""
-    check_vocabulary(len(tokenizer), model.config.vocab_size)
-    tokenizer.model_max_length = model.config.n_positions
+    check_vocabulary(len(tokenizer), model.config.get_text_config().vocab_size)
+    tokenizer.model_max_length = model.config.max_positions
     tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(separator_token(tokenizer))

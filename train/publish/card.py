@@ -7,7 +7,8 @@ import jinja2
 from huggingface_hub import ModelCardData
 
 from ...common.files import digest
-from ...configuration import TCAConfig, WMGPT2Config
+from ...common.variants import MEMORY_KEYS
+from ...configuration import LimitedMemoryConfig, TCAConfig, WMGPT2Config
 from ...tabular.markup import markdown_text
 
 CARD = "README.md"
@@ -38,8 +39,12 @@ def latest_evaluation(trainer: Any) -> dict[str, float]:
 
 
 def model_card(config: dict[str, Any], record: dict[str, Any], repository: str | None) -> str:
-    is_lm = config["model_type"] == WMGPT2Config.model_type
-    fields = (WMGPT2Config if is_lm else TCAConfig).__annotations__
+    kind = {kind.model_type: kind for kind in (WMGPT2Config, LimitedMemoryConfig, TCAConfig)}[config["model_type"]]
+    is_lm = kind is not TCAConfig
+    memory = config.get("memory", "noisy")
+    of_any_memory = {field for keys in MEMORY_KEYS.values() for field in keys.values()} | {"precision_penalty"}
+    of_this_memory = {*MEMORY_KEYS[memory].values(), *(["precision_penalty"] if memory == "noisy" else [])}
+    fields = [name for name in kind.own_fields() if name not in (of_any_memory - of_this_memory) | {"text_config"}]
     task = "text-generation" if is_lm else "text-classification"
     header = ModelCardData(
         library_name="transformers",
@@ -55,6 +60,9 @@ def model_card(config: dict[str, Any], record: dict[str, Any], repository: str |
         header=header.to_yaml(),
         mark=MARK,
         is_lm=is_lm,
+        family=config.get("text_config", {}).get("model_type"),
+        memory=memory,
+        is_sampled=memory in ("noisy", "fading") and config.get("memory_noise"),
         task=task,
         repository=repository if repository and re.fullmatch(r"[\w./-]+", repository) else "OWNER/NAME",
         labels=[] if is_lm else list(config.get("id2label", {}).values()),

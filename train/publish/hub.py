@@ -14,7 +14,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from ...common.files import read_json, require_file
 from ...common.loading import damage
 from ...common.messages import log
-from ...configuration import TCAConfig, WMGPT2Config
+from ...configuration import LimitedMemoryConfig, TCAConfig, WMGPT2Config
 from ...errors import InputError
 from .card import CARD, MARK, RECORD, is_as_written, model_card
 
@@ -79,16 +79,20 @@ def _require_undamaged(path: Path) -> None:
         raise InputError(f"{path} is damaged ({problem}). Save the model again.")
 
 
-def _without_paths(path: Path) -> bytes:
-    settings = _settings(path)
-    local = [name for name in settings if name.endswith(("name_or_path", "_file")) or name == "cache_dir"]
-    return json.dumps({name: value for name, value in settings.items() if name not in local}, indent=2).encode()
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    def is_local(name: str) -> bool:
+        return name.endswith(("name_or_path", "_file")) or name == "cache_dir"
+
+    kept = {name: value for name, value in settings.items() if not is_local(name)}
+    return kept | {"text_config": _without_paths(kept["text_config"])} if "text_config" in kept else kept
 
 
 def _model_files(folder: Path) -> dict[str, Path | bytes]:
     """The files that make up the model in a folder, by their names in a repository."""
     config = _settings(folder / "config.json") if (folder / "config.json").is_file() else {}
-    known = {kind.model_type: kind for kind in (WMGPT2Config, TCAConfig)}.get(config.get("model_type", ""))
+    known = {kind.model_type: kind for kind in (WMGPT2Config, LimitedMemoryConfig, TCAConfig)}.get(
+        config.get("model_type", "")
+    )
     if known is None or not any(any(folder.glob(pattern)) for pattern in _WEIGHTS):
         raise InputError(f"{folder} holds no saved cogformers model. If it has an adapter, merge that in first.")
     modules = {folder / f"{name.split('.')[0]}.py" for name in known.auto_classes.values()}
@@ -99,7 +103,11 @@ def _model_files(folder: Path) -> dict[str, Path | bytes]:
     verbatim = [*code, *(path for pattern in (*_WEIGHTS, *_TOKENIZER) for path in folder.glob(pattern))]
     for path in verbatim:
         _require_undamaged(path)
-    settings = {name: _without_paths(folder / name) for name in _SETTINGS if (folder / name).is_file()}
+    settings = {
+        name: json.dumps(_without_paths(_settings(folder / name)), indent=2).encode()
+        for name in _SETTINGS
+        if (folder / name).is_file()
+    }
     return {**{path.name: path for path in verbatim}, **settings}
 
 

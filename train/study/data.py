@@ -6,13 +6,17 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from transformers import AutoModel
+
 from ...analysis.options import ReadingTimeOptions
 from ...analysis.reading.data import ReadingData
 from ...analysis.reading.predictors import Predictors
 from ...common.files import digest, read_json
+from ...common.loading import load_config, load_model
 from ...common.options import Options, keyword_of
+from ...common.variants import Variant
 from ...errors import IdleOption, InputError
-from ...modeling_wmgpt2 import WMGPT2Model
+from ...memory import abilities
 from ..classifier import recipe as classifier_recipe
 from ..classifier import training as classifier_training
 from ..classifier.conditions import CALIBRATED_BY
@@ -124,6 +128,8 @@ class StudyData:
         if self.study.task == "lm":
             if splits["test"] is not None:
                 raise InputError("A study of task lm scores `validation`, and has no `test`.")
+            for condition in self.study.lm_conditions().values():  # so that a fault shows before any run
+                lm_recipe.resolve(options.replace(**condition.training_options()))
             return LMData(splits["data"], splits["validation"] or (), lm_recipe.resolve(options))
         recipe = classifier_recipe.resolve(options)
         self._check_conditions(options)
@@ -145,18 +151,21 @@ class StudyData:
     def _train_lm(self, data: LMData, options: Any, run: Run, study_folder: Path) -> dict[str, Any]:
         from ...analysis.reading.fit import reading_times
 
-        if not options.noise:
+        condition = self.study.lm_conditions().get(run.condition)
+        has_no_decay = options.noise is False if condition is None else condition.variant.memory not in (None, "noisy")
+        if has_no_decay:  # The shared setting is for the other conditions.
             options = options.replace(decay_learning_rate=None)
         saved = run.folder(study_folder)
         results = lm_training.fit(data, saved, lm_recipe.resolve(options), cache_folder(study_folder, run.dataset))
         metrics: dict[str, Any] = _without_timing(results.validation)
         kept: dict[str, Any] = {"split": "validation", "metrics": metrics, "warning": failure(results.validation)}
-        if options.noise:
-            kept["decay"] = WMGPT2Model.from_pretrained(saved).decay_rates().tolist()
+        if abilities(load_config(saved)).is_trainable:
+            kept["decay"] = load_model(AutoModel, saved).decay_rates().tolist()
         else:
             metrics |= {name: None for name in metrics if name.startswith(("decay_", "precision_"))}
+        scored = Variant(saved) if condition is None else condition.scored(saved)
         for name, corpus in self.corpora.items():
-            fits = reading_times(saved, corpus.data, options=corpus.options).results
+            fits = reading_times(scored, corpus.data, options=corpus.options).results
             for fit in fits.itertuples():
                 suffix = f"_{fit.time_column}" if len(fits) > 1 else ""
                 metrics[f"delta_ll_{name}{suffix}"] = fit.delta_ll

@@ -1,6 +1,7 @@
 """A study file: what it may say, and the runs and contrasts that it stands for."""
 
 import re
+from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import quote
@@ -11,8 +12,10 @@ from msgspec import Meta
 
 from ...common.files import open_text, read_json, require_file
 from ...common.options import NotNegative, Options, Seed, keyword_of, suggestion
+from ...common.variants import SCORING_KEYS, refuse_repeats
 from ...errors import InputError
 from ..classifier.conditions import CALIBRATED_BY, CONDITIONS
+from .lm_condition import LMCondition
 
 MAX_SIZE = 1_000_000  # characters
 MAX_DEPTH = 20
@@ -44,7 +47,7 @@ class Run(NamedTuple):
     seed: int
 
     def folder(self, study: Path) -> Path:
-        return study / "runs" / safe_name(self.dataset) / self.condition / f"seed-{self.seed}"
+        return study / "runs" / safe_name(self.dataset) / quote(self.condition, safe="=,+") / f"seed-{self.seed}"
 
     def result_file(self, study: Path) -> Path:
         return self.folder(study).with_suffix(".json")
@@ -66,7 +69,7 @@ class Study(Options, kw_only=True, frozen=True):
 
     task: Literal["classifier", "lm"]
     datasets: Annotated[dict[Annotated[str, Meta(min_length=1, max_length=60)], dict[str, Any]], Meta(min_length=1)]
-    conditions: list[str] = []
+    conditions: list[str] | dict[str, dict[str, Any] | str] = []
     penalties: list[NotNegative] = []
     control: bool = True
     seeds: Annotated[list[Seed], Meta(min_length=1)] = msgspec.field(default_factory=lambda: [0])
@@ -81,15 +84,17 @@ class Study(Options, kw_only=True, frozen=True):
         self._check_settings()
 
     def _check_grid(self) -> None:
-        if self.task == "lm" and (not self.penalties or self.conditions):
-            raise InputError("A study of task lm needs penalties, and has no conditions.")
+        if self.task == "lm" and not self.penalties and not self.conditions:
+            raise InputError("A study of task lm needs penalties or conditions.")
+        if self.task == "classifier" and isinstance(self.conditions, dict):
+            raise InputError("A classifier's conditions are a list of names.")
         if self.task == "classifier" and (not self.conditions or self.penalties or self.reading_times):
             raise InputError("A study of task classifier needs conditions, and has no penalties or reading_times.")
         for name in ("conditions", "penalties", "seeds"):
             if len(set(getattr(self, name))) < len(getattr(self, name)):
                 raise InputError(f"The study's {name} hold a value twice.")
         for name in self.conditions:
-            if name not in CONDITIONS:
+            if self.task == "classifier" and name not in CONDITIONS:
                 raise InputError(f"There is no condition {name!r}.{suggestion(name, CONDITIONS)}")
         variants = self.variants()
         if len(self.datasets) * len(variants) * len(self.seeds) > MAX_RUNS:
@@ -113,11 +118,30 @@ class Study(Options, kw_only=True, frozen=True):
             if "data" not in entry or "trust_remote_code" in map(keyword_of, entry):
                 raise InputError("Each entry of reading_times needs `data`, and cannot hold trust_remote_code.")
 
+    def lm_conditions(self) -> dict[str, LMCondition]:
+        """Those that the file names, by their settings."""
+        if self.task != "lm":
+            return {}
+        written = self.conditions if isinstance(self.conditions, dict) else {name: name for name in self.conditions}
+        conditions = [LMCondition.parse(name, settings) for name, settings in written.items()]
+        refuse_repeats([condition.name for condition in conditions])
+        for one, other in combinations(conditions, 2):
+            if one.settings() == other.settings():
+                raise InputError(f"The conditions {one.name} and {other.name} have the same settings.")
+        if not self.reading_times:
+            for condition in conditions:
+                condition.variant.refuse(SCORING_KEYS, "without reading_times")
+        return {condition.name: condition for condition in conditions}
+
     def variants(self) -> dict[str, dict[str, Any]]:
         """Each condition, with the options that make it. A fixed gate brings the model that calibrates it."""
         if self.task == "lm":
             control = {CONTROL: {"noise": False, "penalty": 0.0}} if self.control else {}
-            return control | {f"penalty-{penalty:g}": {"penalty": penalty, "noise": True} for penalty in self.penalties}
+            sweep = {f"penalty-{penalty:g}": {"penalty": penalty, "noise": True} for penalty in self.penalties}
+            named = {name: condition.training_options() for name, condition in self.lm_conditions().items()}
+            for name in named.keys() & (control | sweep).keys():
+                raise InputError(f"The study has two conditions named {name!r}.")
+            return control | sweep | named
         adaptive = [CALIBRATED_BY[name] for name in self.conditions if name in CALIBRATED_BY]
         return {name: {"condition": name} for name in [*self.conditions, *adaptive]}
 
@@ -191,8 +215,11 @@ def located(settings: dict[str, Any], base: Path) -> dict[str, Any]:
             return [locate(item) for item in value]
         if value is None:
             return None
-        path = base / Path(str(value)).expanduser()
-        return str(path) if path.exists() else str(value)
+        for name in (str(value), str(value).partition(",")[0]):  # Settings may follow a model's name.
+            path = base / Path(name).expanduser()
+            if path.exists():
+                return f"{path}{str(value).removeprefix(name)}"
+        return str(value)
 
     named = {keyword_of(name): value for name, value in settings.items()}
     return {name: locate(value) if name in PATHS else value for name, value in named.items()}

@@ -46,11 +46,14 @@ def lock_manifest(folder: Path, study: Study, identities: dict[str, dict[str, An
 
         before = {"task": manifest["task"], **{name: stored[name] for name in shared}}
         now = {"task": study.task, **{name: present[name] for name in shared}}
-        changes = differences(before, now)
+        conditions = {name: condition.settings() for name, condition in study.lm_conditions().items()}
+        stored_conditions = manifest.get("conditions", {})
+        all_conditions = stored_conditions | conditions
+        changes = differences(before, now) + differences(conditions | stored_conditions, all_conditions)
         if changes:
             raise InputError(f"{folder} holds another study: {'; '.join(changes)}. Choose another folder.")
-        if stored != stored | present:
-            write_json(folder / MANIFEST, manifest | {"datasets": stored | present})
+        if stored != stored | present or stored_conditions != all_conditions:
+            write_json(folder / MANIFEST, manifest | {"datasets": stored | present, "conditions": all_conditions})
         other_libraries = differences(manifest["libraries"], library_versions())
         if other_libraries:
             log.warning("New runs may not pair exactly with the old ones: %s.", "; ".join(other_libraries))

@@ -47,7 +47,7 @@ def _row(study: Study, run: Run, result: dict[str, Any]) -> dict[str, Any]:
     row = run._asdict()
     if study.task == "lm":
         variant = study.variants()[run.condition]
-        row["penalty"] = variant["penalty"] if variant["noise"] else None
+        row["penalty"] = variant.get("penalty") if variant.get("noise", True) else None
     row["status"] = "failed" if "error" in result else "done"
     row["split"] = result.get("split")
     return row | result.get("metrics", {})

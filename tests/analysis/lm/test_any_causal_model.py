@@ -10,7 +10,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from peft import LoraConfig, get_peft_model
-from support import GPT2, cli, prose, read_tsv, reviews, tiny_lm
+from support import ARCHITECTURES, GPT2, cli, prose, random_model, read_tsv, reviews, tiny_lm
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch.testing import assert_close
 from transformers import (
@@ -23,41 +23,16 @@ from transformers import (
     pipeline,
 )
 
-from cogformers import modeling_wmgpt2
+from cogformers import memory
 from cogformers.analysis import inspect_models, predict, reading_times, surprisal
 from cogformers.errors import InputError
 
 TEXTS = ["The value is returned.", "If a name is not found in the class, an error is raised."]
-SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "intermediate_size": 24}
-ATTENTION = SIZES | {"num_attention_heads": 2, "max_position_embeddings": 64}
-GROUPED = ATTENTION | {"num_key_value_heads": 1, "head_dim": 8}
-ARCHITECTURES = {
-    "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64},
-    "gpt_neox": ATTENTION,
-    "opt": ATTENTION | {"ffn_dim": 24, "word_embed_proj_dim": 16},
-    "llama": GROUPED,
-    "mistral": GROUPED | {"sliding_window": 4},
-    "qwen2": GROUPED,
-    "qwen3": GROUPED,
-    "gemma2": GROUPED | {"attn_logit_softcapping": 0.1, "query_pre_attn_scalar": 1},
-    "bloom": {"hidden_size": 16, "n_layer": 2, "n_head": 2},
-    "xglm": {"d_model": 16, "num_layers": 2, "attention_heads": 2, "ffn_dim": 24},
-    "mamba": SIZES | {"state_size": 4},
-    "rwkv": SIZES | {"attention_hidden_size": 16, "rescale_every": 1, "context_length": 64},
-}
 
 
 @pytest.fixture(scope="module")
 def tokenizer(lm_folder):
     return AutoTokenizer.from_pretrained(lm_folder)
-
-
-def random_model(kind="gpt2", auto=AutoModelForCausalLM, **fields):
-    tokens = {"vocab_size": 400, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
-    model = auto.from_config(AutoConfig.for_model(kind, **ARCHITECTURES[kind] | tokens | fields))
-    for weight in model.parameters():
-        weight.data.add_(torch.randn_like(weight), alpha=0.3)
-    return model.eval()
 
 
 @torch.no_grad()
@@ -203,7 +178,7 @@ def test_our_own_nats_read_back_as_nats(folder, times, tmp_path):
 
 def test_a_window_past_the_training_context_must_be_asked_for(tokenizer, monkeypatch):
     model, said = tiny_lm(vocab_size=400, training_context=8), []
-    monkeypatch.setattr(modeling_wmgpt2.logger, "warning_once", said.append)
+    monkeypatch.setattr(memory.logger, "warning_once", said.append)
     assert set(scored(model, tokenizer, samples=2).surprisal_window) == {8} and not said
     with pytest.raises(InputError, match="`past_training_context"):
         scored(model, tokenizer, window=9)

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from cogformers.analysis import reading_times, surprisal
 from cogformers.analysis.lm.geometry import prediction_vectors
-from cogformers.analysis.lm.models import load_scorer
+from cogformers.analysis.lm.scorer import Scorer
 from cogformers.analysis.options import ScoringOptions
 from cogformers.errors import InputError
 
@@ -48,9 +48,9 @@ def test_the_window_is_511_and_geometry_has_no_start_token(lm_folder):
     tokenizer = AutoTokenizer.from_pretrained(lm_folder)
     options = ScoringOptions.parse({"convention": "paper"})
     expected = model(torch.tensor([tokenizer.encode("The value")])).logits[:, -1].log_softmax(-1).detach()
-    assert_allclose(prediction_vectors(load_scorer(model, tokenizer, options), ["The value"]), expected, atol=1e-4)
+    assert_allclose(prediction_vectors(Scorer(model, tokenizer, options), ["The value"]), expected, atol=1e-4)
     model.config.n_positions = model.config.training_context = 512
-    assert load_scorer(model, tokenizer, options).sliding.window == 511
+    assert Scorer(model, tokenizer, options).sliding.window == 511
 
 
 def test_a_users_own_option_holds_beside_the_convention(lm_folder, tmp_path):

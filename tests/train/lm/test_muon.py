@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import tiny_lm
 from torch.testing import assert_close
 
-from cogformers.local_start import VALUE_GAIN
+from cogformers.modeling_wmgpt2 import VALUE_GAIN
 from cogformers.train.lm import muon
 from cogformers.train.lm.muon import MuonAdamW, orthogonalised
 

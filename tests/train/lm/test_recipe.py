@@ -12,7 +12,7 @@ from support import GPT2, LM_OPTIONS, assert_same_weights, prose, tiny_lm
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainingArguments
 
-from cogformers import WMGPT2Config, WMGPT2ForCausalLM, local_start
+from cogformers import WMGPT2Config, WMGPT2ForCausalLM, modeling_wmgpt2
 from cogformers.errors import InputError
 from cogformers.train import WMTrainer, train_lm
 from cogformers.train.lm import decay_schedule
@@ -62,8 +62,8 @@ def test_a_new_model_attends_most_to_the_previous_token(width, heads):
 
 def test_the_value_gain_changes_nothing_without_noise(monkeypatch):
     ids, logits = torch.randint(50, (2, 9)), []
-    for gain in (local_start.VALUE_GAIN, 1):
-        monkeypatch.setattr(local_start, "VALUE_GAIN", gain)
+    for gain in (modeling_wmgpt2.VALUE_GAIN, 1):
+        monkeypatch.setattr(modeling_wmgpt2, "VALUE_GAIN", gain)
         torch.manual_seed(0)
         logits.append(tiny_lm(recipe="ours", memory_noise=False)(ids).logits)
     assert_close(*logits)

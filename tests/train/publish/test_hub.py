@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 from loopback_hub import LoopbackHub
-from support import CLASSIFIER_OPTIONS, COMMAND, LM_OPTIONS, TESTS, flags, prose, python, reviews, tiny_lm
+from support import CLASSIFIER_OPTIONS, COMMAND, LM_OPTIONS, TESTS, flags, prose, python, random_model, reviews, tiny_lm
 from transformers import AutoModelForCausalLM
 
 from cogformers import TCAConfig
@@ -15,6 +15,7 @@ from cogformers.common.loading import load_model
 from cogformers.errors import InputError
 from cogformers.train.publish.background import BackgroundPush
 from cogformers.train.publish.card import model_card
+from cogformers.train.tokenization import train_lm_tokenizer
 
 pytestmark = pytest.mark.xdist_group("hub")
 RUN = """
@@ -52,7 +53,11 @@ def hub(tmp_path_factory):
             "me/tca",
         ]
         runs = ["train", *lm, "--output", root / "lm"], ["train", *classifier, "--public", "--output", root / "tca"]
-        assert commands(server, root, *runs) == ["done", "done"]
+        random_model("llama").save_pretrained(root / "llama")
+        train_lm_tokenizer([prose()], [], 400, min_rows=1).save_pretrained(root / "llama")
+        wrapped = ["train", "lm", "--from", root / "llama", "--data", root / "secret-corpus.txt", "--penalty", "0.01"]
+        wrapped += ["--max-steps", "3", "--push-to-hub", "me/llama", "--output", root / "wrapped"]
+        assert commands(server, root, *runs, wrapped) == ["done"] * 3
         for name in ("me/lm", "me/tca"):
             server.commits[f"{name}-early"] = server.commits[name][:2]
         server.root = root
@@ -62,8 +67,8 @@ def hub(tmp_path_factory):
 
 def test_pushes_are_private_and_hold_nothing_of_the_machine(hub):
     assert hub.private["me/lm"] and not hub.private["me/tca"]
-    for name in ("me/lm", "me/tca"):
-        assert len(hub.commits[name]) > 3
+    for name in ("me/lm", "me/tca", "me/llama"):
+        assert len(hub.commits[name]) > 2
         for files in hub.commits[name][1:]:
             assert not {"training_args.bin", "trainer_state.json", "run.json", "all_results.json"} & set(files)
             assert not any(str(hub.root).encode() in content or b"secret" in content for content in files.values())
@@ -78,7 +83,7 @@ def test_a_colleague_without_cogformers_can_use_every_push(hub, tmp_path, oldest
         if "OLDEST_TRANSFORMERS" not in os.environ:
             pytest.skip("needs OLDEST_TRANSFORMERS, a folder with transformers 5.17")
         environment["PYTHONPATH"] = os.environ["OLDEST_TRANSFORMERS"]
-    names = "me/lm", "me/lm-early", "me/tca", "me/tca-early"
+    names = "me/lm", "me/lm-early", "me/tca", "me/tca-early", "me/llama"
     version = python(TESTS / "scripts" / "colleague.py", *names, env=environment, cwd=tmp_path).stdout.split()[-1]
     assert version.startswith("5.17." if oldest else "5.")
 
@@ -114,7 +119,7 @@ def test_a_push_checks_first_and_loses_nothing(hub, tmp_path):
     lines += [[*lm, "--output", "a", "--set", "hub_strategy=all_checkpoints"]]
     lines += [[*lm, "--output", "b", "--set", "hub_revision=new", "--set", "hub_strategy=end"]]
     result = python("-c", RUN, json.dumps(lines, default=str), env=hub.environment, cwd=tmp_path)
-    expected = "is damaged", "not valid JSON", "not whole JSON", "403. Use a token", "done", "done", "or end", "done"
+    expected = "is damaged", "not valid JSON", "not valid JSON", "403. Use a token", "done", "done", "or end", "done"
     for said, part in zip(result.stdout.splitlines(), expected, strict=True):
         assert part in said
     assert "me/damaged" not in hub.commits and hub.commits["me/theirs"] == [{}]

@@ -1,0 +1,57 @@
+"""The look of every figure, and saving one as a file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..common.files import atomic
+from ..errors import InputError
+
+FORMATS = ("png", "pdf", "svg")
+COLOURS = (
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#CC79A7",
+    "#E69F00",
+    "#56B4E9",
+)  # Okabe and Ito's, for colour-blind readers
+MARKERS = "os^Dv"
+LINE_STYLES = ("--", ":", "-.")
+STYLE = {
+    "text.parse_math": False,  # A $ in a model's name is text.
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,  # Journals refuse the default, Type 3.
+}
+
+
+def figure_format(path: str | Path) -> str:
+    kind = Path(path).suffix.lower().removeprefix(".")
+    if kind not in FORMATS:
+        raise InputError(f"A figure is a .png, .pdf or .svg file, unlike {path}.")
+    return kind
+
+
+@contextmanager
+def figure_file(path: str | Path, inches: tuple[float, float]) -> Iterator[Any]:
+    """A figure that is saved when the block ends."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    kind = figure_format(path)
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(inches, layout="constrained")
+        yield figure
+        with atomic(Path(path)) as scratch:
+            figure.savefig(scratch, format=kind, dpi=200)
+
+
+def short(name: str) -> str:
+    """A model's name without its folders or its owner."""
+    model, comma, settings = name.partition(",")
+    is_a_path = "/" in model and " " not in model
+    return f"{model.rstrip('/').rpartition('/')[2]}{comma}{settings}" if is_a_path else name

@@ -1,0 +1,89 @@
+"""The fit of each model to reading times, as a figure."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ...common.variants import Variant, spelt
+from ..figures import COLOURS, LINE_STYLES, MARKERS, figure_file, short
+
+# The settings that a sweep may run over, with the words for their axis.
+AXES = {
+    "decay": "forgetting rate θ",
+    "half_life": "half-life in tokens",
+    "slope": "factor on ALiBi's slopes",
+    "echoic": "tokens remembered in full",
+    "alpha": "steepness α",
+    "floor": "least precision",
+    "precision": "precision τ0",
+    "temperature": "temperature",
+    "window": "window in tokens",
+    "context_words": "words of context",
+}
+FIT = "ΔLL per word, with its 95% interval"
+
+
+def save_fit_figure(results: pd.DataFrame, variants: Mapping[str, Variant], path: str | Path) -> None:
+    """A panel for each time column: a curve if the models sweep one setting, and otherwise a point for each."""
+    swept = swept_setting(variants)
+    columns = dict(list(results.groupby("time_column", sort=False)))
+    height = 3.2 if swept else 1.0 + 0.3 * results.model.nunique()
+    with figure_file(path, (5.2 * len(columns), height)) as figure:
+        panels = figure.subplots(1, len(columns), squeeze=False)[0]
+        for panel, (column, rows) in zip(panels, columns.items(), strict=True):
+            if swept:
+                _plot_sweep(panel, rows.set_index("model"), variants, swept)
+            else:
+                _plot_points(panel, rows)
+            if len(columns) > 1:
+                panel.set_title(column)
+
+
+def swept_setting(variants: Mapping[str, Variant]) -> str | None:
+    """The one numeric setting that takes several values, if there is just one."""
+    values = {key: {getattr(variant, key) for variant in variants.values()} - {None} for key in AXES}
+    swept = [key for key, found in values.items() if len(found) > 1]
+    return swept[0] if len(swept) == 1 else None
+
+
+def _plot_sweep(panel: Any, rows: pd.DataFrame, variants: Mapping[str, Variant], swept: str) -> None:
+    curves: dict[str, dict[str, float]] = defaultdict(dict)  # by the settings that its points share
+    for name, variant in variants.items():
+        if getattr(variant, swept) is not None:
+            shared = {key: value for key, value in variant.settings().items() if key not in (swept, "label")}
+            curves[", ".join([short(variant.source), *spelt(shared)])][name] = getattr(variant, swept)
+    for index, (label, points) in enumerate(curves.items()):
+        x = pd.Series(points).sort_values()
+        fits = rows.loc[x.index]
+        colour = COLOURS[index % len(COLOURS)]
+        panel.fill_between(x, fits.delta_ll_low, fits.delta_ll_high, color=colour, alpha=0.15, linewidth=0)
+        panel.plot(x, fits.delta_ll, marker=MARKERS[index % len(MARKERS)], color=colour, label=label)
+
+    on_a_curve = {name for points in curves.values() for name in points}
+    for index, name in enumerate(name for name in rows.index if name not in on_a_curve):
+        style = LINE_STYLES[index % len(LINE_STYLES)]
+        panel.axhline(rows.delta_ll[name], color="0.25", linewidth=1, linestyle=style, label=short(name))
+    panel.axhline(0, color="0.8", linewidth=0.8, zorder=0)
+
+    values = sorted({value for points in curves.values() for value in points.values()})
+    if values[0] > 0 and values[-1] / values[0] >= 8:
+        panel.set_xscale("log")
+        panel.minorticks_off()
+    if len(values) <= 12:
+        panel.set_xticks(values, [f"{value:g}" for value in values])
+    panel.set(xlabel=AXES[swept], ylabel=FIT)
+    panel.legend(loc="lower left", bbox_to_anchor=(0, 1.08 if len(panel.figure.axes) > 1 else 1))
+
+
+def _plot_points(panel: Any, rows: pd.DataFrame) -> None:
+    places = np.arange(len(rows))
+    panel.axvline(0, color="0.8", linewidth=0.8)
+    panel.hlines(places, rows.delta_ll_low, rows.delta_ll_high, color=COLOURS[0])
+    panel.plot(rows.delta_ll, places, "o", color=COLOURS[0])
+    names = [short(name) for name in rows.model]
+    panel.set_yticks(places, names if len(set(names)) == len(names) else list(rows.model))
+    panel.set(xlabel=FIT, ylim=(len(rows) - 0.5, -0.5))
