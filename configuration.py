@@ -20,6 +20,14 @@ CONVERTED_FORGETTING = 4.0
 # Its λ. So long a memory has a cost in the thousands, and this keeps λ · cost below the cross-entropy.
 CONVERTED_PENALTY = 1e-4
 LONGEST_DEFAULT_CONTEXT = 2048
+# The fields that only one of the noisy memory's rivals has.
+RIVAL_FIELDS = {
+    "half_life": "fading",
+    "alibi_slope": "alibi",
+    "echoic_span": "fleeting",
+    "fleeting_alpha": "fleeting",
+    "fleeting_length": "fleeting",
+}
 
 
 def _is_number(value: object) -> bool:
@@ -135,6 +143,7 @@ class MemoryConfig(CogformersConfig):
         alibi_slope: alibi: a factor on every head's slope.
         echoic_span: fleeting: E, the number of tokens that are remembered in full.
         fleeting_alpha: fleeting: α, which makes the fading steeper.
+        fleeting_length: fleeting: L, the distance at which nothing is left. By default it is the context.
     """
 
     keys_to_ignore_at_inference = ["past_key_values", "cache", "token_losses", "precision_cost"]
@@ -154,6 +163,7 @@ class MemoryConfig(CogformersConfig):
     alibi_slope: float = 1.0
     echoic_span: int = 5
     fleeting_alpha: float = 2.0
+    fleeting_length: int | None = None
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
@@ -167,9 +177,21 @@ class MemoryConfig(CogformersConfig):
         """`training_context`, with its default filled in."""
         return self.training_context or self.max_positions
 
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        if "memory" in kwargs:
+            memory = kwargs.pop("memory")
+            config_dict = config_dict | _fresh_memory(memory)
+        return super().from_dict(config_dict, **kwargs)
+
+    def change(self, **fields: Any) -> None:
+        super().change(**_fresh_memory(fields["memory"]) | fields if "memory" in fields else fields)
+
     def fill_defaults(self) -> None:
         if self.memory_noise is None:
             self.memory_noise = self.memory == "noisy"
+        if self.memory == "fleeting" and self.fleeting_length is None:
+            self.fleeting_length = self.context
 
     def check(self) -> None:
         super().check()
@@ -183,6 +205,22 @@ class MemoryConfig(CogformersConfig):
         if self.training_context is not None:
             self._require_counts("training_context")
         self._require("training_context", 2 <= self.context <= self.max_positions, f"from 2 to {self.max_positions}")
+        for name, owner in RIVAL_FIELDS.items():
+            is_idle = self.memory != owner and getattr(self, name) != getattr(MemoryConfig, name)
+            if is_idle:
+                raise ValueError(f"{name} belongs to memory={owner!r}, and this memory is {self.memory!r}.")
+        can_be_noisy = self.memory in ("noisy", "fading")
+        self._require("memory_noise", can_be_noisy or not self.memory_noise, f"False under {self.memory}")
+        if self.fleeting_length is not None:
+            self._require_counts("fleeting_length")
+            forgets = self.echoic_span < self.fleeting_length
+            self._require("echoic_span", forgets, f"below the fleeting memory's length of {self.fleeting_length}")
+
+
+def _fresh_memory(memory: str) -> dict[str, Any]:
+    """What naming a memory sets: its own default for noise, and nothing left over of the other kinds."""
+    others = {name: getattr(MemoryConfig, name) for name, owner in RIVAL_FIELDS.items() if owner != memory}
+    return {"memory": memory, "memory_noise": None} | others
 
 
 class WMGPT2Config(MemoryConfig):
@@ -295,10 +333,10 @@ class LimitedMemoryConfig(MemoryConfig):
         return self.training_context or min(self.max_positions, LONGEST_DEFAULT_CONTEXT)
 
     def fill_defaults(self) -> None:
-        super().fill_defaults()
         if not isinstance(self.text_config, PreTrainedConfig):
             stored = dict(self.text_config or {"model_type": "gpt2"})
             self.text_config = CONFIG_MAPPING[stored.pop("model_type")](**stored)
+        super().fill_defaults()
         if self.initial_decay is None:
             self.initial_decay = CONVERTED_FORGETTING / self.context
 

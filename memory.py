@@ -147,9 +147,9 @@ def _alibi(config: Any, decay: Tensor, values: Any, distance: Tensor) -> Tables:
 
 
 def _fleeting(config: Any, decay: Tensor, values: Any, distance: Tensor) -> Tables:
-    """Thamma and Heilbron 2025. A few tokens are kept in full, and the others fade to nothing at the context's end."""
+    """Thamma and Heilbron 2025. A few tokens are kept in full, and the others fade to nothing at distance L."""
     echoic = config.echoic_span
-    faded = ((distance - echoic + 1) / max(config.context - echoic, 1)).clamp(0, 1)
+    faded = ((distance - echoic + 1) / (config.fleeting_length - echoic)).clamp(0, 1)
     gain = 1 - faded ** (1 / (math.e * config.fleeting_alpha))
     return Tables(gain=gain.expand(len(decay), -1))
 

@@ -23,12 +23,14 @@ ATTENTION = "cogformers"
 # What some families ask of an attention function, and ours does not do.
 UNSUPPORTED = {"softcap": "a soft-cap", "s_aux": "attention sinks", "position_bias": "a position bias"}
 PROBE_TOKENS = 24
+PROBE_PADDING = 3
 
 
-def _attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
+def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
     """The name is global, and an installed copy and a Hub copy may both register it. So this holds no logic."""
     if "limited_attention" not in options:
-        raise ValueError("This part of a model with a limited memory cannot be called by itself.")
+        reason = "it does not pass keywords on to its attention, or a part of it was called by itself"
+        raise _refusal(module.config.model_type, reason)
     return options.pop("limited_attention")(module, q, k, v, mask, **options), None
 
 
@@ -85,6 +87,9 @@ class LimitedMemoryPreTrainedModel(MemoryModel):
 
     def memory_owner(self) -> nn.Module:
         return self
+
+    def set_attn_implementation(self, *args: Any, **kwargs: Any) -> None:
+        """Change nothing, as in WMGPT2: only our attention has the memory, and it can return its weights."""
 
     def get_input_embeddings(self) -> nn.Module:
         return self.language_model.get_input_embeddings()
@@ -212,6 +217,12 @@ class LimitedMemoryForCausalLM(LimitedMemoryPreTrainedModel, GenerationMixin):
             raise _refusal(family.model_type, "it has a sliding window or a kind of layer that we cannot reproduce")
         if not (logits - stock(input_ids=ids, use_cache=False).logits).abs().max() <= tolerance:
             raise _refusal(family.model_type, "our attention does not give its logits")
+        padding = torch.zeros_like(ids[:, :PROBE_PADDING])
+        padded = torch.cat([padding, ids[:, :-PROBE_PADDING]], 1)
+        mask = (torch.arange(length, device=ids.device) >= PROBE_PADDING)[None]
+        shifted = self._run(self.language_model, padded, attention_mask=mask, use_cache=False).output.logits
+        if not (shifted[:, PROBE_PADDING:] - logits[:, :-PROBE_PADDING]).abs().max() <= tolerance:
+            raise _refusal(family.model_type, "padding changes its logits")
 
         head = self.get_output_embeddings()
         is_bare = type(head) is nn.Linear and head.bias is None and head.in_features == body.last_hidden_state.shape[-1]

@@ -9,7 +9,7 @@ from ..errors import InputError, as_input_error
 from ..memory import MemoryModel, ValueStatistics, abilities, memory_kind
 from ..modeling_limited import LimitedMemoryForCausalLM
 from .loading import Model, Tokenizer
-from .variants import MEMORY_KEYS, Variant
+from .variants import MEMORY_KEYS, Variant, spelt
 
 # For a model that was trained without the limit. Its heads park attention on the first token, so without `keep_first` a
 # limit mostly measures a word's position. The paper's floor of 0.0001 would drown its values in noise. With
@@ -57,11 +57,16 @@ def memory_fields(variant: Variant, present_kind: str, is_pretrained: bool) -> d
     return defaults | given
 
 
-def describe_memory(config: MemoryConfig, has_own_decay: bool) -> dict[str, Any]:
-    """The settings that would give this memory. With `has_own_decay`, θ is learned and differs between heads."""
-    kind = memory_kind(config)
-    keys = {key: field for key, field in MEMORY_KEYS[kind].items() if key != "decay" or not has_own_decay}
-    return {"memory": kind} | {key: getattr(config, field) for key, field in keys.items()}
+def describe_memory(model: Model) -> str:
+    """A model's memory as `--memory` would take it. θ is left out where it differs between heads."""
+    kind = memory_kind(model.config)
+    # The code in a checkpoint of format 1 lacks the newer fields.
+    fields = MEMORY_KEYS[kind].items()
+    settings = {key: getattr(model.config, field, getattr(MemoryConfig, field)) for key, field in fields}
+    if kind == "noisy":
+        decay = model.decay_rates().unique()
+        settings["decay"] = float(f"{decay.item():.5g}") if len(decay) == 1 else None
+    return ",".join([kind, *spelt({key: value for key, value in settings.items() if value is not None})])
 
 
 class Limiter:
@@ -75,6 +80,9 @@ class Limiter:
     def limited(self, variant: Variant, **fields: Any) -> MemoryModel:
         """The model with a variant's memory. Keywords are further fields of its config."""
         present_kind = memory_kind(self.model.config)
+        changes_curve = present_kind == "noisy" and variant.curve not in (None, self._curve())
+        if changes_curve and variant.decay is None:
+            raise InputError(f"This model's θ means something else under curve={variant.curve}. Give decay too.")
         with as_input_error():
             fields = memory_fields(variant, present_kind, is_pretrained=True) | fields
             model = self._with_memory_of_its_own().with_memory(**fields)
@@ -82,6 +90,9 @@ class Limiter:
             self._statistics = self._statistics or model.value_statistics(calibration_ids(model, self.tokenizer))
             model.memory_owner().memory.set_statistics(self._statistics)
         return model
+
+    def _curve(self) -> str:
+        return getattr(self.model.config, "curve", MemoryConfig.curve)
 
     def _with_memory_of_its_own(self) -> MemoryModel:
         if hasattr(self.model, "peft_config"):

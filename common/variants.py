@@ -29,7 +29,12 @@ MEMORY_KEYS: dict[str, dict[str, str]] = {
     },
     "fading": {"half_life": "half_life", "noise": "memory_noise", "keep_first": "keep_first"},
     "alibi": {"slope": "alibi_slope", "keep_first": "keep_first"},
-    "fleeting": {"echoic": "echoic_span", "alpha": "fleeting_alpha", "keep_first": "keep_first"},
+    "fleeting": {
+        "echoic": "echoic_span",
+        "alpha": "fleeting_alpha",
+        "length": "fleeting_length",
+        "keep_first": "keep_first",
+    },
 }
 MEMORY_PARAMETERS = tuple(dict.fromkeys(key for keys in MEMORY_KEYS.values() for key in keys))
 SCORING_KEYS = ("window", "context_words", "temperature")
@@ -52,6 +57,7 @@ class Variant:
         slope: alibi: a factor on every head's slope.
         echoic: fleeting: how many tokens are remembered in full.
         alpha: fleeting: how steeply the others fade.
+        length: fleeting: the distance in tokens at which nothing is left. By default it is the window.
         keep_first: whether the first token is never forgotten.
         window: the tokens that it reads at once.
         context_words: how many words each word sees before it.
@@ -73,6 +79,7 @@ class Variant:
     slope: NotNegative | None = None
     echoic: Count | None = None
     alpha: Positive | None = None
+    length: Count | None = None
     keep_first: bool | None = None
     window: Count | None = None
     context_words: Whole | None = None

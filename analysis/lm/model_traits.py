@@ -9,7 +9,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from ...common.hardware import own_random_numbers
 from ...common.loading import END_OF_TEXT, Config, Model, Tokenizer, end_token
-from ...configuration import LONGEST_DEFAULT_CONTEXT
+from ...configuration import LONGEST_DEFAULT_CONTEXT, WMGPT2Config
 from ...errors import InputError, option
 from ...memory import abilities
 from ..options import PAPER_WINDOW, ScoringOptions
@@ -56,7 +56,7 @@ def start_token(config: Config, tokenizer: Tokenizer, options: ScoringOptions, v
         tokenizer.cls_token_id,
         tokenizer.eos_token_id,
     ]
-    if hasattr(config, "training_context"):  # It has had our training, with only the end token between documents.
+    if config.model_type == WMGPT2Config.model_type:  # Our training has only the end token between documents.
         candidates = [end_token(tokenizer), *candidates]
     for token in candidates:
         if token is not None and token < vocab_size:

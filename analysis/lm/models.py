@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from ...common.limiting import Limiter, describe_memory
 from ...common.loading import Name, Tokenizer, hub_commit, load_base_config, model_and_tokenizer
 from ...common.messages import log
-from ...common.variants import Variant, spelt
+from ...common.variants import Variant
 from ...memory import memory_kind
 from ..options import ScoringOptions
 from .model_traits import window_size
@@ -48,9 +48,9 @@ def _scorer(variant: Variant, model: Any, limiter: Limiter, options: ScoringOpti
         is_new = variant.memory not in (None, memory_kind(model.config))
         window = window_size(model.config, options.replace(past_training_context=True))
         fields = {"training_context": max(window, 2)} if is_new else {}
-        keeps_own_decay = memory_kind(model.config) == "noisy" and variant.decay is None
         model = limiter.limited(variant, **fields)
-        described["memory"] = ",".join(spelt(describe_memory(model.config, keeps_own_decay))).removeprefix("memory=")
+    if had_limit or variant.memory_settings():
+        described["memory"] = describe_memory(model)
     return Scorer(model, limiter.tokenizer, options, entropy, variant.temperature, described)
 
 

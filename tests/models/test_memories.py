@@ -187,6 +187,48 @@ def test_the_limit_is_never_dropped_or_guessed_silently():
         model(IDS)
 
 
+@pytest.mark.parametrize(
+    ("family", "shape", "reason"),
+    [
+        ("stablelm", ATTENTION | {"num_key_value_heads": 2}, "keywords"),
+        ("bart", {"d_model": 16, "decoder_layers": 2, "encoder_layers": 2, "decoder_ffn_dim": 16}, "padding"),
+    ],
+)
+def test_a_family_that_drops_what_we_pass_is_refused_by_name(family, shape, reason):
+    stock = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape, vocab_size=50))
+    with pytest.raises(ValueError, match=f"{family}.*{reason}"):
+        LimitedMemoryForCausalLM.from_model(stock)
+
+
+def test_asking_for_eager_attention_keeps_the_limit():
+    model = tiny_wrapped(memory="alibi")
+    expected = model(IDS).logits
+    model.set_attn_implementation("eager")
+    assert_close(model(IDS, output_attentions=True).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_naming_a_memory_leaves_nothing_of_the_one_before(tmp_path):
+    noisy = tiny_wrapped(memory="fading", half_life=3).with_memory(memory="noisy")
+    assert (noisy.config.memory_noise, noisy.config.half_life) == (True, 30)
+    assert not noisy.with_memory(memory="fading").config.memory_noise
+    tiny_lm().save_pretrained(tmp_path)
+    assert not WMGPT2ForCausalLM.from_pretrained(tmp_path, memory="fading").config.memory_noise
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"half_life": 8}, "belongs to memory='fading'"),
+        ({"memory": "alibi", "memory_noise": True}, "False under alibi"),
+        ({"memory": "fleeting", "training_context": 4}, "below the fleeting memory's length of 4"),
+    ],
+)
+@pytest.mark.parametrize("make", [tiny_wrapped, tiny_lm])
+def test_a_field_that_would_do_nothing_is_refused(make, fields, message):
+    with pytest.raises(ValueError, match=message):
+        make(**fields)
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral", "opt"])
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"cache_implementation": "static"}])
 def test_cached_generation_equals_uncached(family, options):

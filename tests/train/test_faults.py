@@ -2,6 +2,7 @@ import os
 import resource
 import signal
 import subprocess
+from functools import partial
 
 import pytest
 from support import (
@@ -87,7 +88,8 @@ def test_ctrl_c_prints_no_traceback(tmp_path):
         "run",
         *flags(LM_OPTIONS | {"max_steps": 9000}),
     ]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore Ctrl-C.
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
         next(line for line in process.stderr if line.startswith("Step"))
         process.send_signal(signal.SIGINT)
         assert process.stderr.read().strip() == "Interrupted." and process.wait() == 130

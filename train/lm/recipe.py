@@ -1,7 +1,7 @@
 """The presets of `train lm`, and what they and the user's options come to."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from accelerate.utils import parse_flag_from_env
@@ -9,7 +9,7 @@ from accelerate.utils import parse_flag_from_env
 from ...common.files import read_json, require_file
 from ...common.limiting import memory_fields
 from ...common.variants import MEMORY_KEYS, Variant, parse_settings
-from ...configuration import LimitedMemoryConfig, WMGPT2Config
+from ...configuration import LimitedMemoryConfig, MemoryConfig, WMGPT2Config
 from ...errors import InputError, as_input_error, option
 from ..recipe import Recipe, Schedule, Start, check_options, settings_identity, training_device, training_dtype
 from .options import LMOptions
@@ -87,6 +87,7 @@ class LMRecipe(Recipe):
     vocab_size: int
     model_fields: dict[str, Any]  # of the config, over its defaults or over those of the start
     limit: Variant | None  # the settings of its memory, if any are given
+    memory: str  # the kind that the model will have, or "none"
     may_take_muon: bool
     cools_down: bool  # whether it has our schedule of the learning rate, and not a cosine
 
@@ -97,8 +98,12 @@ def resolve(options: LMOptions) -> LMRecipe:
     family = WMGPT2Config.model_type if start is None else start.config.model_type
     is_wmgpt2 = family == WMGPT2Config.model_type or (family == "gpt2" and limit is None)
     check_options(options, WMGPT2Config if is_wmgpt2 else LimitedMemoryConfig)
-    if "recipe" in options.config:
-        raise InputError(f"recipe cannot be set that way. Use {option('recipe')}.")
+    for name in options.config.keys() & {"recipe", "memory"}:
+        raise InputError(f"{name} cannot be set that way. Use {option(name)}.")
+    memory_kind = _memory_kind(options, start, limit)
+    if options.penalty and memory_kind != "noisy":
+        remedy = f"Give it one, or leave out {option('penalty')}."
+        raise InputError(f"A model without the noisy memory has no precision to penalise. {remedy}")
     if start is None:
         preset = PRESETS[options.preset or "small"]
     else:
@@ -155,6 +160,7 @@ def resolve(options: LMOptions) -> LMRecipe:
         vocab_size=filled.vocab_size or 0,
         model_fields=model_fields,
         limit=limit,
+        memory=memory_kind,
         may_take_muon=may_take_muon,
         cools_down=recipe == "ours" and not {"lr_scheduler_type", "lr_scheduler_kwargs"} & options.arguments.keys(),
     )
@@ -172,13 +178,30 @@ def _limit(options: LMOptions, start: Start | None) -> Variant | None:
         limit.refuse(limit.settings().keys() - limit.memory_settings().keys(), f"to {option('memory')}")
     if limit is None:
         return None
+    if limit.memory is None and start is not None and not isinstance(start.config, MemoryConfig):
+        limit = replace(limit, memory="noisy")
     if limit.memory == "none" or limit.noise is not None:
         options.refuse(["noise"], "beside a memory that says so itself")
-    fields = {"memory": "memory"} | {key: field for keys in MEMORY_KEYS.values() for key, field in keys.items()}
-    for key in limit.memory_settings():
+    fields = {key: field for keys in MEMORY_KEYS.values() for key, field in keys.items()}
+    for key in limit.memory_settings().keys() - {"memory"}:
         if fields[key] in options.config:
             raise InputError(f"{key} is given twice: with the memory, and as {fields[key]} in {option('config')}.")
     return limit
+
+
+def _memory_kind(options: LMOptions, start: Start | None, limit: Variant | None) -> str:
+    """What the start's memory and the options come to."""
+    stored = start.config if start is not None and isinstance(start.config, MemoryConfig) else WMGPT2Config()
+    limit = limit or Variant("")
+    kind = limit.memory or stored.memory
+    if kind in ("alibi", "fleeting"):
+        options.refuse(["noise"], f"to the {kind} memory, which draws none. `none` is the memory without a limit")
+    if kind != "noisy":
+        return kind
+    by_default = limit.memory == "noisy" or stored.memory_noise
+    choices = (options.noise, options.config.get("memory_noise"), limit.noise, by_default)
+    has_noise = next(choice for choice in choices if choice is not None)
+    return "noisy" if has_noise else "none"
 
 
 def _flattens_weights(options: LMOptions) -> bool:

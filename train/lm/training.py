@@ -12,7 +12,7 @@ from ...common.messages import log
 from ...common.options import takes_keywords
 from ...common.variants import Variant
 from ...configuration import CONVERTED_FORGETTING, MemoryConfig, WMGPT2Config
-from ...errors import InputError, as_input_error, option
+from ...errors import as_input_error
 from ...memory import abilities, memory_kind
 from ...modeling_wmgpt2 import WMGPT2ForCausalLM
 from ..arguments import training_arguments
@@ -77,9 +77,6 @@ def _make_trainer(data: LMData, recipe: LMRecipe, cache: Path | None, folder: Ru
     with as_input_error():
         model = make_model(recipe, tokenizer)
     if not abilities(model.config).is_trainable:
-        if options.penalty:
-            remedy = f"Give it one, or leave out {option('penalty')}."
-            raise InputError(f"A model without the noisy memory has no precision to penalise. {remedy}")
         options.refuse(["decay_learning_rate"], "to a model without the noisy memory")
     _match(model, tokenizer)
 

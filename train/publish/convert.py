@@ -11,9 +11,9 @@ from ...common.limiting import Limiter, describe_memory
 from ...common.loading import Model, Name, Tokenizer, check_vocabulary, hub_commit, load_tokenizer, model_and_tokenizer
 from ...common.messages import log
 from ...common.options import LoadingOptions, takes_keywords
-from ...common.variants import Variant, spelt
+from ...common.variants import Variant
 from ...errors import InputError, option
-from ...memory import memory_kind
+from ...memory import abilities, memory_kind
 from ..options import ConvertOptions
 from . import authors
 from .card import CARD, RECORD, model_card
@@ -48,14 +48,24 @@ def convert(
     fields = {name: value for name, value in fields.items() if value is not None}
     if not variant.memory_settings() and not fields and not hasattr(model, "with_memory"):
         raise InputError(f"There is nothing to convert. Give {variant.source} a memory: {variant.source},memory=fading")
-    keeps_own_decay = memory_kind(model.config) == "noisy" and variant.decay is None
+    _check_window(model, variant)
     model = Limiter(model, tokenizer).limited(variant, **fields)
 
     commit = None if variant.is_loaded else hub_commit(variant.source, revision)
     record = {"base_model": variant.source, "settings": {"base_model_revision": commit}} if commit else {}
     _save(model, tokenizer, record, folder)
-    log.info("Saved with %s.", ",".join(spelt(describe_memory(model.config, keeps_own_decay))))
+    log.info("Saved with memory=%s.", describe_memory(model))
     return folder
+
+
+def _check_window(model: Model, variant: Variant) -> None:
+    """The window is saved as the training context, which a model that keeps its noise must not overstate."""
+    keeps_noise = abilities(model.config).is_sampled and variant.memory in (None, memory_kind(model.config))
+    if keeps_noise and variant.window and variant.window > model.config.context:
+        raise InputError(
+            f"The window ({variant.window}) is longer than the {model.config.context} tokens that the model was "
+            "trained on, and nothing restrains its noise there."
+        )
 
 
 def _is_the_authors(variant: Variant, revision: str | None) -> bool:

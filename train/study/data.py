@@ -30,7 +30,7 @@ from ..lm.options import LMOptions
 from ..recipe import Recipe, settings_identity
 from ..results import Metrics
 from ..run_folder import SOURCE
-from .file import Run, Study, cache_folder, located
+from .file import CONTROL, Run, Study, cache_folder, located
 
 _TIMING = ("runtime", "per_second", "preparation_time")
 AnyOptions = TypeVar("AnyOptions", bound=Options)
@@ -128,12 +128,28 @@ class StudyData:
         if self.study.task == "lm":
             if splits["test"] is not None:
                 raise InputError("A study of task lm scores `validation`, and has no `test`.")
-            for condition in self.study.lm_conditions().values():  # so that a fault shows before any run
-                lm_recipe.resolve(options.replace(**condition.training_options()))
+            self._check_lm_conditions(options)
             return LMData(splits["data"], splits["validation"] or (), lm_recipe.resolve(options))
         recipe = classifier_recipe.resolve(options)
         self._check_conditions(options)
         return LabelledData(splits["data"], splits["validation"], splits["test"], recipe)
+
+    def _check_lm_conditions(self, options: Any) -> None:
+        """Before any run: each must have the memory that its name says, and the noisy ones the same kind of noise."""
+        recipes = {name: lm_recipe.resolve(options.replace(**own)) for name, own in self.study.variants().items()}
+        for name in recipes.keys() - self.study.lm_conditions().keys():
+            if recipes[name].memory != ("none" if name == CONTROL else "noisy"):
+                raise InputError(
+                    f"The condition {name} would have the start's {recipes[name].memory} memory. Name each condition "
+                    "with its `memory`, without `penalties` and with `control: false`."
+                )
+        noisy = [recipe for recipe in recipes.values() if recipe.memory == "noisy"]
+        from_gpt2 = any(recipe.start and recipe.start.config.model_type == "gpt2" for recipe in noisy)
+        if from_gpt2 and len({recipe.limit is None for recipe in noisy}) > 1:
+            raise InputError(
+                "From GPT-2, a penalty alone gives the paper's noise, and a named memory the noise for pretrained "
+                "models. Give every noisy condition `memory: noisy`, and leave out `penalties`."
+            )
 
     def _check_conditions(self, options: ClassifierOptions) -> None:
         """Conditions must differ, and only in what their names say."""

@@ -106,7 +106,7 @@ class Study(Options, kw_only=True, frozen=True):
 
     def _check_settings(self) -> None:
         """A file from someone else must not be able to run their code or upload a model."""
-        reserved = ("condition", "penalty", "noise", "seed", "push_to_hub", "trust_remote_code")
+        reserved = ("condition", "penalty", "noise", "memory", "seed", "push_to_hub", "trust_remote_code")
         for name, entry in self.datasets.items():
             settings = self.settings | entry
             if "data" not in settings:

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from support import cli, prose, random_model, read_tsv
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from cogformers import LimitedMemoryForCausalLM, Variant
@@ -85,6 +86,21 @@ def test_a_sweep_loads_its_model_once_and_each_variant_scores_as_it_does_alone(l
     fading = results[names[0]].iloc[0]
     assert (fading.surprisal_memory, fading.surprisal_samples) == ("fading,half_life=3,noise=false,keep_first=true", 1)
     assert results["N"].surprisal_source.iloc[0] == str(llama) and results["N"].surprisal_se.max() > 0
+
+
+def test_a_limit_leaves_a_familys_own_start_token(llama):
+    tokenizer = AutoTokenizer.from_pretrained(llama, bos_token="Z")
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single="Z $A", special_tokens=[("Z", tokenizer.bos_token_id)]
+    )
+    unlimited = nats(f"{llama},memory=alibi,slope=0", tokenizer=tokenizer)
+    assert_allclose(unlimited, nats(llama, tokenizer=tokenizer), atol=1e-4)
+    assert abs(unlimited - nats(llama)).max() > 0.01
+
+
+def test_a_learned_decay_is_not_reused_under_another_curve(lm_folder):
+    with pytest.raises(InputError, match="Give decay too"):
+        nats(f"{lm_folder},curve=power")
 
 
 def test_calibration_does_not_see_the_scored_text(llama):

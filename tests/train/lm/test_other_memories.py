@@ -61,12 +61,36 @@ def test_a_new_model_learns_under_each_memory(tmp_path, memory):
         (",memory=alibi", {"memory": "fading"}, "`memory` does not apply"),
         (",memory=alibi", {"penalty": 0.1}, "no precision to penalise"),
         ("", {"memory": "alibi,window=8"}, "window does not apply"),
+        ("", {"memory": "alibi", "noise": True}, "draws none"),
+        ("", {"config": {"memory": "fading"}}, "Use `memory`"),
         ("", {"config": {"n_layer": 1}}, "no field 'n_layer'"),
     ],
 )
 def test_what_does_not_apply_is_refused(tmp_path, text, neox, settings, options, message):
     with pytest.raises(InputError, match=message):
         train_lm(text, tmp_path / "run", from_model=f"{neox}{settings}", **options)
+
+
+def test_a_parameter_alone_means_the_noisy_memory(tmp_path, text, neox):
+    metrics = train_lm(text, tmp_path / "run", from_model=f"{neox},decay=0.5", decay_learning_rate=0, max_steps=1)
+    assert metrics["eval_decay_mean"] == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize(
+    ("study", "message"),
+    [
+        ({"penalties": [0], "settings": {"memory": "alibi"}}, "cannot hold memory"),
+        ({"penalties": [0], "settings": {"from": "neox,memory=fading"}}, "the start's fading memory"),
+        ({"conditions": ["memory=alibi,penalty=0.01"]}, "no precision to penalise"),
+        ({"penalties": [0], "conditions": ["curve=power"], "settings": {"from": "gpt2"}}, "the paper's noise"),
+    ],
+)
+def test_a_study_whose_conditions_are_not_what_they_say_is_refused(tmp_path, text, neox, study, message):
+    random_model("gpt2").save_pretrained(tmp_path / "gpt2")
+    AutoTokenizer.from_pretrained(neox).save_pretrained(tmp_path / "gpt2")
+    (tmp_path / "study.yaml").write_text(yaml.safe_dump({"task": "lm", "datasets": {"a": {"data": text.name}}} | study))
+    with pytest.raises(InputError, match=message):
+        run_study(tmp_path / "study.yaml", tmp_path / "out")
 
 
 def test_a_study_contrasts_named_conditions_and_locks_them(tmp_path, text, neox):

@@ -145,3 +145,15 @@ def test_a_converted_model_scores_as_its_settings_do(tmp_path, lm_folder, family
     assert not any(str(source).encode() in path.read_bytes() for path in (saved / "config.json", saved / "README.md"))
     with pytest.raises(InputError, match="already holds other files"):
         convert(f"{source},{settings}", saved)
+
+
+def test_results_name_a_saved_memory_whatever_the_window(tmp_path, lm_folder):
+    saved = convert(f"{lm_folder},memory=fleeting,window=16", tmp_path / "out")
+    scored = surprisal(saved, ["If a name is not found."], window=8)
+    assert set(scored.surprisal_memory) == {"fleeting,echoic=5,alpha=2,length=16,keep_first=true"}
+
+
+def test_a_noisy_model_cannot_claim_a_longer_training_context(tmp_path, lm_folder):
+    short = convert(f"{lm_folder},window=8", tmp_path / "short")
+    with pytest.raises(InputError, match="longer than the 8 tokens"):
+        convert(f"{short},window=16", tmp_path / "long")

@@ -101,7 +101,7 @@ def test_failed_runs_are_reported(tmp_path):
     with pytest.raises(InputError, match="3 of 3 runs failed"):
         cli("study", write_study(tmp_path, settings=settings, seeds=[0]), "--output", tmp_path / "out", "--workers", 1)
     errors = read_tsv(tmp_path / "out" / "runs.tsv").set_index("condition").error
-    assert "not finite" in errors["sa"] and "twin" in errors["tca-rms-fixed"]
+    assert "not finite" in errors["sa"] and "calibrates" in errors["tca-rms-fixed"]
     assert "Failed runs" in (tmp_path / "out" / "report.html").read_text()
 
 
