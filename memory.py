@@ -278,7 +278,7 @@ class MemoryModel(CogformersModel):
         """The module whose `memory` is the `MemoryParameters`."""
         raise NotImplementedError
 
-    def probe_values(self, input_ids: Tensor, probe: ValueProbe) -> None:
+    def probe_values(self, input_ids: Tensor, probe: ValueProbe, **inputs: Any) -> None:
         """Run the backbone, and show the probe each layer's values."""
         raise NotImplementedError
 
@@ -297,12 +297,12 @@ class MemoryModel(CogformersModel):
     def is_calibrated(self) -> bool:
         return self.memory_owner().memory.is_calibrated()
 
-    def calibrate_memory(self, input_ids: Tensor) -> None:
+    def calibrate_memory(self, input_ids: Tensor, position_ids: Tensor | None = None) -> None:
         """Fix μ and S² at those of a text's tokens, [batch, length]. It must not be a text that you will score."""
-        self.memory_owner().memory.set_statistics(self.value_statistics(input_ids))
+        self.memory_owner().memory.set_statistics(self.value_statistics(input_ids, position_ids))
 
     @torch.no_grad()
-    def value_statistics(self, input_ids: Tensor) -> ValueStatistics:
+    def value_statistics(self, input_ids: Tensor, position_ids: Tensor | None = None) -> ValueStatistics:
         """Under a perfect memory, and without the first token, whose values are unlike the others'."""
         counted = torch.ones_like(input_ids, dtype=torch.bool, device=self.device)
         counted[:, 0] = False
@@ -310,7 +310,9 @@ class MemoryModel(CogformersModel):
             raise ValueError("Calibrating needs a text of at least three tokens.")
         probe = ValueProbe(counted, lifts_limit=True)
         was_training = self.training
-        self.eval().probe_values(input_ids.to(self.device), probe)
+        positions = None if position_ids is None else position_ids.to(self.device)
+        one_text = torch.ones_like(counted)  # or a gap in the positions would start another
+        self.eval().probe_values(input_ids.to(self.device), probe, attention_mask=one_text, position_ids=positions)
         self.train(was_training)
         return probe.statistics()
 

@@ -103,8 +103,8 @@ class LimitedMemoryPreTrainedModel(MemoryModel):
     def set_output_embeddings(self, value: nn.Module) -> None:
         self.language_model.set_output_embeddings(value)
 
-    def probe_values(self, input_ids: Tensor, probe: ValueProbe) -> None:
-        self._run(self.language_model.base_model, input_ids, use_cache=False, probe=probe)
+    def probe_values(self, input_ids: Tensor, probe: ValueProbe, **inputs: Any) -> None:
+        self._run(self.language_model.base_model, input_ids, use_cache=False, probe=probe, **inputs)
 
     def _run(
         self,

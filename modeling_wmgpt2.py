@@ -103,8 +103,8 @@ class WMGPT2PreTrainedModel(MemoryModel):
     def memory_owner(self) -> nn.Module:
         return self.base_model
 
-    def probe_values(self, input_ids: Tensor, probe: ValueProbe) -> None:
-        self.base_model(input_ids, use_cache=False, probe=probe)
+    def probe_values(self, input_ids: Tensor, probe: ValueProbe, **inputs: Any) -> None:
+        self.base_model(input_ids, use_cache=False, probe=probe, **inputs)
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:

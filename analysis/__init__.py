@@ -1,4 +1,4 @@
-"""Surprisal, reading times, predictions, statistics and reports."""
+"""Surprisal, reading times, experiments, predictions, statistics and reports."""
 
 import lazy_loader
 

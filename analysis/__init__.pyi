@@ -1,3 +1,5 @@
+from .experiments.accuracy import suites as suites
+from .experiments.predicted import effects as effects
 from .lm.surprisal_tables import surprisal as surprisal
 from .lm.surprisal_tables import surprisal_chunks as surprisal_chunks
 from .predictions import explain as explain

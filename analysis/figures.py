@@ -55,3 +55,9 @@ def short(name: str) -> str:
     model, comma, settings = name.partition(",")
     is_a_path = "/" in model and " " not in model
     return f"{model.rstrip('/').rpartition('/')[2]}{comma}{settings}" if is_a_path else name
+
+
+def short_names(names: list[str]) -> list[str]:
+    """Short ones, unless two would then be the same."""
+    shortened = [short(name) for name in names]
+    return shortened if len(set(shortened)) == len(names) else names

@@ -67,6 +67,31 @@ def surprisal() -> Iterator[Case]:
     yield Case("`surprisal`, noisy, 100 samples", words, "words", partial(_noisy, True, texts, 100), peers, 0, 1)
 
 
+def _pairs() -> pd.DataFrame:
+    """The first 15 pairs of each of BLiMP's paradigms."""
+    pairs = pd.read_json(DATA / "experiments" / "blimp" / "first_100.jsonl.gz", lines=True)
+    return pairs.groupby("UID").head(15)
+
+
+def _our_suites() -> Job:
+    """From the model's name, so that loading it is timed too."""
+    return partial(analysis.suites, GPT2, _pairs(), device=str(DEVICE))
+
+
+def _minicons_suites(batch: int) -> Job:
+    from minicons.scorer import IncrementalLMScorer
+
+    scorer = IncrementalLMScorer(GPT2, str(DEVICE))
+    texts = _pairs()[["sentence_good", "sentence_bad"]].to_numpy().ravel().tolist()
+    score = partial(scorer.sequence_score, reduction=torch.sum, bos_token=True, bow_correction=True)
+    return lambda: [score(texts[start : start + batch]) for start in range(0, len(texts), batch)]
+
+
+def suites() -> Iterator[Case]:
+    peers: Any = {f"minicons, batch {batch}": partial(_minicons_suites, batch) for batch in (16, 32, 64)}
+    yield Case("`suites`, GPT-2, BLiMP", len(_pairs()), "pairs", _our_suites, peers, 0, 1)
+
+
 def _limited(name: str, memory: str | None, texts: list[str]) -> Job:
     """From the loaded model, so that wrapping and calibrating are timed too."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)

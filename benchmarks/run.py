@@ -16,6 +16,7 @@ GROUPS = {
     "study": "classifier",
     "surprisal": "analyses",
     "memories": "analyses",
+    "suites": "analyses",
     "reading_times": "analyses",
     "data_preparation": "setting_up",
     "loading": "setting_up",

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..analysis.experiments.options import EffectOptions, SuiteOptions
 from ..analysis.options import InspectOptions, PredictOptions, ReadingTimeOptions, SurprisalOptions
 from ..common.allocator import reusing_memory
 from ..common.options import Options, suggestion
@@ -80,6 +81,21 @@ def build_parser() -> argparse.ArgumentParser:
     add("--comparisons", metavar="FILE", help="Also write the paired tests between models.")
     add("--predictors", metavar="FILE", help="Also write the rows with all their predictors, for use in R.")
     add("--figure", metavar="FILE", help="Also plot the fits, against a setting that is swept: .png, .pdf or .svg.")
+
+    add = command(top, "effects", commands.effects, EffectOptions)
+    add("models", nargs="+", metavar="MODEL", help=_LANGUAGE_MODEL)
+    add("--data", required=True, metavar="PATH", help="A table with a row a sentence, a region or an item.")
+    add("--output", metavar="FILE", help=_TABLE)
+    add("--items", metavar="FILE", help="Also write the words and the surprisal of each sentence's regions.")
+    add("--figure", metavar="FILE", help="Also plot the effects: .png, .pdf or .svg.")
+
+    add = command(top, "suites", commands.suites, SuiteOptions)
+    add("models", nargs="+", metavar="MODEL", help=_LANGUAGE_MODEL)
+    add("--data", required=True, help="SyntaxGym suites, tables of minimal pairs, or folders of them.", **paths)
+    add("--output", metavar="FILE", help=_TABLE)
+    add("--items", metavar="FILE", help="Also write the verdict on each item.")
+    add("--comparisons", metavar="FILE", help="Also write the paired tests between models, for each suite.")
+    add("--figure", metavar="FILE", help="Also plot the accuracies: .png, .pdf or .svg.")
 
     add = command(top, "inspect", commands.inspect, InspectOptions)
     add("models", nargs="+", metavar="MODEL", help=_LANGUAGE_MODEL)

@@ -69,6 +69,9 @@ def _form(field: Any) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction, "help": f"{text} On by default." if field.default else text}
     if isinstance(kind, kinds.DictType):
         return {"action": "append", "type": _name_and_value, "metavar": "NAME=VALUE", "help": text}
+    if isinstance(kind, kinds.ListType) and isinstance(kind.item_type, kinds.TupleType):
+        names = tuple("ABCD"[: len(kind.item_type.item_types)])
+        return {"action": "append", "nargs": len(names), "metavar": names, "help": f"{text} Repeatable."}
     if isinstance(kind, kinds.ListType):
         return {"action": "append", "metavar": "NAME", "help": text.removesuffix(" Repeatable.") + " Repeatable."}
     if field.default is not None:

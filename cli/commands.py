@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import analysis, train
+from ..analysis.experiments.options import EffectOptions, SuiteOptions
 from ..analysis.figures import figure_format
 from ..analysis.options import METHOD_COLUMNS, InspectOptions, PredictOptions, ReadingTimeOptions, SurprisalOptions
 from ..common.files import check_output, is_on_hub, model_files, require_file, write_text
@@ -62,6 +63,25 @@ def _write(table: Any, output: str | None, method: Iterable[str] = ()) -> None:
     from .display import output_table
 
     output_table(table, output, method)
+
+
+def _check_analysis(args: Namespace, inputs: list[Path], *tables: str) -> None:
+    """For a command that compares models, and has a figure and these further tables."""
+    if args.figure:
+        figure_format(args.figure)
+    outputs = {f"--{name}": getattr(args, name) for name in ("output", *tables, "figure")}
+    _check_outputs(outputs, [*inputs, *model_files(*_sources(*args.models))])
+    if args.models:
+        _check_models(*_sources(*args.models))
+
+
+def _write_analysis(args: Namespace, found: Any, *tables: str) -> None:
+    for name in tables:
+        if getattr(args, name):
+            _write(getattr(found, name), getattr(args, name))
+    if args.figure:
+        found.save_figure(args.figure)
+    _write(found.results, args.output, [*METHOD_COLUMNS, *MEMORY_PARAMETERS])
 
 
 def _end_run(output: str, auto_class: str) -> None:
@@ -131,24 +151,35 @@ def surprisal(args: Namespace, options: SurprisalOptions) -> None:
 def reading_times(args: Namespace, options: ReadingTimeOptions) -> None:
     """Compare how well models' surprisals predict reading times."""
     inputs = [require_file(path) for path in (args.data, options.stimuli) if path]
-    outputs = {"--output": args.output, "--comparisons": args.comparisons, "--predictors": args.predictors}
-    if args.figure:
-        figure_format(args.figure)
-    _check_outputs(outputs | {"--figure": args.figure}, [*inputs, *model_files(*_sources(*args.models))])
-    if args.models:
-        _check_models(*_sources(*args.models))
+    _check_analysis(args, inputs, "comparisons", "predictors")
     fit = analysis.reading_times(args.models, args.data, options=options)
     for test in fit.comparisons.itertuples(index=False):
         log.info(
             f"{test.time_column}: ΔLL({test.model}) − ΔLL({test.against}) = {test.difference:.4f}, "
             f"95% CI {test.low:.4f} to {test.high:.4f}, p = {test.p_value:.2g}, Holm-corrected p = {test.p_holm:.2g}"
         )
-    for table, path in ((fit.comparisons, args.comparisons), (fit.predictors, args.predictors)):
-        if path:
-            _write(table, path)
-    if args.figure:
-        fit.save_figure(args.figure)
-    _write(fit.results, args.output, [*METHOD_COLUMNS, *MEMORY_PARAMETERS])
+    _write_analysis(args, fit, "comparisons", "predictors")
+
+
+def effects(args: Namespace, options: EffectOptions) -> None:
+    """Give the effects that models predict for an experiment's items."""
+    _check_analysis(args, [require_file(path) for path in (args.data, options.calibrate) if path], "items")
+    _write_analysis(args, analysis.effects(args.models, args.data, options=options), "items")
+
+
+def suites(args: Namespace, options: SuiteOptions) -> None:
+    """Give models' accuracy on minimal pairs and SyntaxGym suites."""
+    paths = map(Path, args.data)
+    inputs = [file for path in paths for file in (path.iterdir() if path.is_dir() else [require_file(path)])]
+    _check_analysis(args, inputs, "items", "comparisons")
+    found = analysis.suites(args.models, args.data, options=options)
+    widest = found.results.suite.iloc[-1]  # all suites together, or the only one
+    for test in found.comparisons[found.comparisons.suite == widest].itertuples(index=False):
+        log.info(
+            f"{test.suite}: accuracy({test.model}) − accuracy({test.against}) = {test.difference:.4f}, "
+            f"p = {test.p_value:.2g}, Holm-corrected p = {test.p_holm:.2g}"
+        )
+    _write_analysis(args, found, "items", "comparisons")
 
 
 def inspect(args: Namespace, options: InspectOptions) -> None:

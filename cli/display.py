@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ..train.demo import Demo
 
 MOST_SHOWN_ROWS = 200
+MOST_TURNED_ROWS = 6
 BAR_WIDTH = 20
 
 
@@ -41,11 +42,12 @@ def output_table(chunks: pd.DataFrame | Iterable[pd.DataFrame], output: str | No
 
 def _print_readable(frame: pd.DataFrame) -> None:
     console = Console()
+    if len(frame) > MOST_TURNED_ROWS and _width(frame) > console.width:
+        frame = _after_constants(frame, console)
     names = [str(name) for name in frame.columns]
     columns = [_readable_cells(frame[name]) for name in frame.columns]
     are_numbers = [pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes]
-    width = sum(max(map(len, [name, *cells])) + 3 for name, cells in zip(names, columns, strict=True))
-    if width > console.width and len(frame) < len(names):  # Turned over, a few wide rows fit.
+    if _width(frame) > console.width and len(frame) <= MOST_TURNED_ROWS:  # Turned over, a few wide rows fit.
         table = Table(box=None, show_header=False)
         for name, cells in zip(names, columns, strict=True):
             table.add_row(Text(name, "bold"), *map(printable, cells))
@@ -58,6 +60,19 @@ def _print_readable(frame: pd.DataFrame) -> None:
     for column in table.columns:
         column.overflow = "fold"  # A number must never lose digits to an ellipsis.
     console.print(table)
+
+
+def _width(frame: pd.DataFrame) -> int:
+    return sum(max(map(len, [str(name), *_readable_cells(frame[name])])) + 3 for name in frame.columns)
+
+
+def _after_constants(frame: pd.DataFrame, console: Console) -> pd.DataFrame:
+    """Print once each column that is the same in every row, and return the others."""
+    cells = {name: set(_readable_cells(frame[name])) for name in frame.columns}
+    constant = {name: values.pop() for name, values in cells.items() if len(values) == 1}
+    for name, value in constant.items():
+        console.print(printable(f"{name}: {value}"))
+    return frame.drop(columns=list(constant))
 
 
 def _readable_cells(column: pd.Series) -> list[str]:

@@ -1,9 +1,10 @@
-"""Fast inference: a copy of a model with faster layers, where that is known to be safe, and batches by length."""
+"""Fast inference: a copy of a model with faster layers, where that is known to be safe, and well-filled batches."""
 
 import copy
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,14 @@ from .loading import Model
 # These only ever call their linear layers. Others, such as Mamba and RWKV, also read or rewrite those layers' weights.
 ONLY_CALL_LINEAR_LAYERS = ("wmgpt2", "tca", "gpt2", "gpt_neox", "opt", "llama", "mistral", "qwen2", "qwen3", "bert")
 REWRITE_THEIR_WEIGHTS = ("rwkv",)  # at their first call in eval mode
+LEAST_SAVING = 0.05  # the share of a batch that must repeat, to pay for gathering the rest
+
+
+class Prefixes(NamedTuple):
+    """In a causal model without noise, the same prefix has the same states. Places count through a batch."""
+
+    distinct: Tensor  # a place for each different prefix
+    of_place: Tensor  # each place's prefix, as an index into `distinct`
 
 
 class FrozenLinear(nn.Module):
@@ -27,6 +36,7 @@ class FrozenLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
+        self.prefixes: Prefixes | None = None
         self.weight = weight.detach().to(dtype)
         self.bias = None if bias is None else bias.detach().to(dtype)
         on_x86 = weight.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -36,6 +46,13 @@ class FrozenLinear(nn.Module):
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), 1024)
 
     def forward(self, x: Tensor) -> Tensor:
+        places = x.shape[:-1]
+        if self.prefixes is None or places.numel() != len(self.prefixes.of_place):  # A head may get fewer places.
+            return self._product(x)
+        distinct = x.flatten(0, -2).index_select(0, self.prefixes.distinct.to(x.device))
+        return self._product(distinct).index_select(0, self.prefixes.of_place.to(x.device)).unflatten(0, places)
+
+    def _product(self, x: Tensor) -> Tensor:
         x = x.to(self.weight.dtype)
         if self.packed:
             return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
@@ -88,6 +105,44 @@ def for_inference(model: Model, dtype: torch.dtype | None = None) -> Model:
                     weight = weight - weight.mean(0)  # the same softmax, from logits that round less
                 setattr(parent, name, FrozenLinear(weight, module.bias, dtype or weight.dtype))
     return copied
+
+
+@contextmanager
+def sharing_prefixes(model: Model, rows: list[list[int]]) -> Iterator[None]:
+    """For a batch of these rows, padded on the right: frozen layers do each prefix once, and skip the padding."""
+    layers = [module for module in model.modules() if isinstance(module, FrozenLinear)]
+    of_place = np.zeros((len(rows), max(map(len, rows))), int)
+    prefixes: dict[tuple[int, int], int] = {}  # by the prefix before it and its last token
+    for number, row in enumerate(rows):
+        prefix = -1
+        for position, token in enumerate(row):
+            prefix = of_place[number, position] = prefixes.setdefault((prefix, token), len(prefixes))
+    _, distinct = np.unique(of_place, return_index=True)
+    is_worth_it = len(distinct) < (1 - LEAST_SAVING) * of_place.size
+    shared = Prefixes(torch.from_numpy(distinct), torch.from_numpy(of_place.ravel())) if is_worth_it else None
+    for layer in layers:
+        layer.prefixes = shared
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.prefixes = None
+
+
+def batches_by_prefix(rows: list[list[int]], size: int, most_rows: int | None = None) -> Iterator[list[int]]:
+    """Indices in batches of at most `size` places. Rows go by length, within a factor of two, then by ids."""
+    order = sorted(range(len(rows)), key=lambda index: (-len(rows[index]).bit_length(), rows[index]))
+    batch: list[int] = []
+    longest = 0
+    for index in order:
+        longest = max(longest, len(rows[index]))
+        if batch and (len(batch) == most_rows or (len(batch) + 1) * longest > size):
+            yield batch
+            batch = []
+            longest = len(rows[index])
+        batch.append(index)
+    if batch:
+        yield batch
 
 
 def batches_by_length(lengths: Sequence[int], size: int, most_rows: int | None = None) -> Iterator[list[int]]:

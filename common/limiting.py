@@ -1,6 +1,6 @@
 """Giving a loaded model the memory that a variant's settings describe."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -75,7 +75,7 @@ class Limiter:
     def __init__(self, model: Model, tokenizer: Tokenizer | None) -> None:
         self.model = model
         self.tokenizer = tokenizer
-        self._statistics: ValueStatistics | None = None
+        self._statistics: dict[int, ValueStatistics] = {}  # by the length of the context
 
     def limited(self, variant: Variant, **fields: Any) -> MemoryModel:
         """The model with a variant's memory. Keywords are further fields of its config."""
@@ -87,8 +87,10 @@ class Limiter:
             fields = memory_fields(variant, present_kind, is_pretrained=True) | fields
             model = self._with_memory_of_its_own().with_memory(**fields)
         if abilities(model.config).needs_calibration and not model.is_calibrated():
-            self._statistics = self._statistics or model.value_statistics(calibration_ids(model, self.tokenizer))
-            model.memory_owner().memory.set_statistics(self._statistics)
+            context = model.config.context
+            if context not in self._statistics:
+                self._statistics[context] = model.value_statistics(*calibration_passage(model, self.tokenizer))
+            model.memory_owner().memory.set_statistics(self._statistics[context])
         return model
 
     def _curve(self) -> str:
@@ -104,8 +106,21 @@ class Limiter:
         return self.model
 
 
-def calibration_ids(model: MemoryModel, tokenizer: Tokenizer | None) -> torch.Tensor:
+class Passage(NamedTuple):
+    input_ids: torch.Tensor
+    position_ids: torch.Tensor
+
+
+def calibration_passage(model: MemoryModel, tokenizer: Tokenizer | None) -> Passage:
+    """Where positions are learned, as in GPT-2, the values depend on them, so the second half ends the context.
+
+    A mean from early positions alone would cost GPT-2 two more nats a token late in its window.
+    """
     if tokenizer is None:
         raise InputError("This memory is calibrated on a text, so the model needs a tokenizer.")
-    ids = tokenizer(CALIBRATION_TEXT, verbose=False)["input_ids"]
-    return torch.tensor([ids[: model.config.max_positions]])
+    config = model.config
+    ids = tokenizer(CALIBRATION_TEXT, verbose=False)["input_ids"][: config.max_positions]
+    positions = torch.arange(len(ids))
+    if getattr(config.get_text_config(), "rope_parameters", None) is None:
+        positions[len(ids) // 2 :] += max(config.context - len(ids), 0)
+    return Passage(torch.tensor([ids]), positions[None])

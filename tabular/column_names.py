@@ -60,6 +60,16 @@ WHOLE_STIMULUS = (*SENTENCE.names, "stimulus")
 PROMPT = Role("text_column", ("prompt", "text", "np_text", "sentence"))
 DOCUMENT = Role("text_column", ("text", "content", "sentence", "document", "body"))
 
+# The items of an experiment.
+ITEM = Role("item_column", ("item", "item_id", "item_nr", "item_number"))
+CONDITION = Role("condition_column", CONDITIONS)
+STIMULUS = Role("text_column", WHOLE_STIMULUS)
+REGION_TEXT = Role("text_column", ("text", "words", "word", "content"))
+GOOD_SENTENCE = Role("good_column", ("sentence_good", "good_sentence", "good", "grammatical", "acceptable"))
+BAD_SENTENCE = Role("bad_column", ("sentence_bad", "bad_sentence", "bad", "ungrammatical", "unacceptable"))
+SUITE = Role("suite_column", ("UID", "suite", "paradigm"))
+PAIR_ID = ("pair_id", *ITEM.names)
+
 # A classifier's tables.
 SECOND_OF_PAIR = {
     "text": "text_pair",

@@ -18,7 +18,13 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 def commands(block):
     lines = (shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines())
+    lines = ([name for word in words for name in without_braces(word)] for words in lines)
     return [words[words.index("cogformers") + 1 :] for words in lines if "cogformers" in words]
+
+
+def without_braces(word):
+    found = re.fullmatch(r"(.*)\{(.*)\}(.*)", word)
+    return [f"{found[1]}{value}{found[3]}" for value in found[2].split(",")] if found else [word]
 
 
 @pytest.fixture
@@ -37,6 +43,9 @@ def workplace(tmp_path, monkeypatch, lm_folder, classifier_folder):
     (tmp_path / "sentences.txt").write_text("The value is returned.\nIt fell.\n")
     for name in ("reviews.csv", "new.csv", "prompts.csv"):
         reviews(30).to_csv(name, index=False)
+    items = {"item": [1, 1, 2, 2], "condition": ["ambiguous", "plain"] * 2}
+    pd.DataFrame(items | {"sentence": ["It *is*.", "One *is*.", "A *name*.", "The *name*."]}).to_csv("items.csv")
+    pd.DataFrame({"sentence_good": ["It is."], "sentence_bad": ["It are."]}).to_csv("pairs.csv")
     words = pd.DataFrame(
         {"text_id": np.arange(120) // 40, "position": np.arange(120) % 40 + 1, "word": prose().split()[:120]}
     )

@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, chain, pairwise, zip_longest
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from tqdm import tqdm
 
 from ...common.files import digest
 from ...common.hardware import fast_at_bf16, own_random_numbers
-from ...common.inference import batches_by_length, for_inference, may_replace_layers
+from ...common.inference import batches_by_prefix, for_inference, may_replace_layers, sharing_prefixes
 from ...common.loading import Model, Tokenizer, check_vocabulary, dtype_name
 from ...common.messages import log
 from ...errors import InputError
@@ -119,9 +120,17 @@ class Scorer:
         }
 
     def score(
-        self, texts: Sequence[Sequence[str]], separator: str | None = None, bar: tqdm | None = None
+        self,
+        texts: Sequence[Sequence[str]],
+        separator: str | None = None,
+        bar: tqdm | None = None,
+        item_sizes: Sequence[int] | None = None,
     ) -> Iterator[TextScores]:
-        """Score texts, each a list of words. `bar` counts those words."""
+        """Score texts, each a list of words. `bar` counts those words.
+
+        `item_sizes` divides the texts into an experiment's items. An item's texts share their noise, so that they
+        get the same values for as long as they have the same words.
+        """
         aligned = self._align(texts, separator)
         unknown = self.tokenizer.unk_token_id
         unknown_words = sum(len(set(text.first_word[text.ids == unknown])) for text in aligned)
@@ -131,14 +140,15 @@ class Scorer:
         words_a_prediction = sum(map(len, texts)) / max(sum(plan.predictions for plan in plans), 1)
 
         if self.noise.present:  # Its batches are samples of one window, so that even its rounding is the text's own.
-            groups = [[index] for index in range(len(texts))]
+            ends = accumulate(item_sizes or [1] * len(texts), initial=0)
+            groups = [range(start, stop) for start, stop in pairwise(ends)]
             run = self._score_sampled
         else:
-            groups = [list(range(len(texts)))]
+            groups = [range(len(texts))]
             run = self._score_once
         for group in groups:
             scores = {i: TextScores(aligned[i], plans[i], self.samples, self.starts_with_space) for i in group}
-            jobs = [(window, scores[i]) for i in group for window in plans[i].windows]
+            jobs = [[(window, scores[i]) for window in plans[i].windows] for i in group]
             for window in run(jobs):
                 if bar is not None:
                     bar.update(words_a_prediction * len(window.targets))
@@ -170,32 +180,40 @@ class Scorer:
             raise InputError(f"The text holds {token!r}, a token that the tokenizer has and the model lacks.")
         return aligned
 
-    def _score_once(self, jobs: list[Job]) -> Iterator[Window]:
-        """One pass over each window, in batches of similar length."""
-        lengths = [len(window.ids) for window, _ in jobs]
-        for indices in batches_by_length(lengths, self.batch_tokens, self.options.batch_size):
+    def _score_once(self, texts: list[list[Job]]) -> Iterator[Window]:
+        """One pass over each window, in batches of windows that begin alike."""
+        jobs = list(chain.from_iterable(texts))
+        rows = [window.ids.tolist() for window, _ in jobs]
+        for indices in batches_by_prefix(rows, self.batch_tokens, self.options.batch_size):
             batch = [jobs[index] for index in indices]
             # Attention is causal, so padding on the right needs no mask.
             ids = pad_sequence([torch.from_numpy(window.ids) for window, _ in batch], batch_first=True)
             skipped = min(len(window.ids) - len(window.targets) for window, _ in batch)
-            for (window, scores), logits in zip(batch, self.logits(ids, ids.shape[1] - skipped), strict=True):
+            with sharing_prefixes(self.model, [rows[index] for index in indices]):
+                batch_logits = self.logits(ids, ids.shape[1] - skipped)
+            for (window, scores), logits in zip(batch, batch_logits, strict=True):
                 unpadded = logits[: len(window.ids) - skipped]
                 self._record(window, scores, [unpadded[-len(window.targets) :]])
                 yield window
 
-    def _score_sampled(self, jobs: list[Job]) -> Iterator[Window]:
-        """A pass over each window for each noise sample."""
-        for window, scores in jobs:
-            with self.seeded(window.ids.tolist()):
-                self._record(window, scores, self._sampled_logits(window))
-            yield window
+    def _score_sampled(self, texts: list[list[Job]]) -> Iterator[Window]:
+        """A pass over each window for each noise sample. With one seed and one shape, the texts get the same noise."""
+        for in_step in zip_longest(*texts):
+            jobs = [job for job in in_step if job is not None]
+            rows = sorted(window.ids.tolist() for window, _ in jobs)
+            for window, scores in jobs:
+                with self.seeded(*rows):
+                    self._record(window, scores, self._sampled_logits(window, max(map(len, rows))))
+                yield window
 
-    def _sampled_logits(self, window: Window) -> Iterator[Tensor]:
-        ids = torch.from_numpy(window.ids)
+    def _sampled_logits(self, window: Window, padded_length: int) -> Iterator[Tensor]:
+        padding = padded_length - len(window.ids)
+        ids = torch.from_numpy(np.pad(window.ids, (0, padding)))
+        predictions = len(window.targets)
         at_once = self.samples_at_once(len(ids))
         for done in range(0, self.samples, at_once):
             copies = min(at_once, self.samples - done)
-            yield from self.logits(ids.expand(copies, -1), len(window.targets))
+            yield from self.logits(ids.expand(copies, -1), predictions + padding)[:, :predictions]
 
     def _record(self, window: Window, scores: TextScores, samples: Iterable[Tensor]) -> None:
         """Reduce each sample's logits, [predictions, vocabulary], to what the text keeps of them."""

@@ -68,6 +68,11 @@ class TextScores:
     def leave_unscored(self, is_unscored: np.ndarray) -> None:
         self.sums.target[:, self.prediction_of_token[is_unscored]] = np.nan
 
+    def take_first_token_as_given(self) -> None:
+        """Without a start token nothing predicts it. This makes its surprisal 0, so that sums have a value."""
+        for sums in self.sums:
+            sums[:, self.prediction_of_token[:1]] = self.group_sizes[:, None]
+
     def word_shares(self, words: int) -> Shares:
         """A token that spans several words is shared equally among them."""
         spans = self.aligned.last_word - self.aligned.first_word + 1

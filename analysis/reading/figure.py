@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ...common.variants import Variant, spelt
-from ..figures import COLOURS, LINE_STYLES, MARKERS, figure_file, short
+from ..figures import COLOURS, LINE_STYLES, MARKERS, figure_file, short, short_names
 
 # The settings that a sweep may run over, with the words for their axis.
 AXES = {
@@ -18,6 +18,7 @@ AXES = {
     "slope": "factor on ALiBi's slopes",
     "echoic": "tokens remembered in full",
     "alpha": "steepness α",
+    "length": "distance at which nothing is left",
     "floor": "least precision",
     "precision": "precision τ0",
     "temperature": "temperature",
@@ -84,6 +85,5 @@ def _plot_points(panel: Any, rows: pd.DataFrame) -> None:
     panel.axvline(0, color="0.8", linewidth=0.8)
     panel.hlines(places, rows.delta_ll_low, rows.delta_ll_high, color=COLOURS[0])
     panel.plot(rows.delta_ll, places, "o", color=COLOURS[0])
-    names = [short(name) for name in rows.model]
-    panel.set_yticks(places, names if len(set(names)) == len(names) else list(rows.model))
+    panel.set_yticks(places, short_names(list(rows.model)))
     panel.set(xlabel=FIT, ylim=(len(rows) - 0.5, -0.5))

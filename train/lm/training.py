@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers import AutoModelForCausalLM, SchedulerType, TrainingArguments, set_seed
 
-from ...common.limiting import Limiter, calibration_ids
+from ...common.limiting import Limiter, calibration_passage
 from ...common.loading import Model, Tokenizer, check_vocabulary
 from ...common.messages import log
 from ...common.options import takes_keywords
@@ -108,7 +108,7 @@ def _make_trainer(data: LMData, recipe: LMRecipe, cache: Path | None, folder: Ru
 def make_model(recipe: LMRecipe, tokenizer: Tokenizer) -> Model:
     model = _new_model(recipe, tokenizer) if recipe.start is None else _starting_model(recipe, recipe.start, tokenizer)
     if abilities(model.config).needs_calibration and not model.is_calibrated():
-        model.calibrate_memory(calibration_ids(model, tokenizer))
+        model.calibrate_memory(*calibration_passage(model, tokenizer))
     return model
 
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from support import cli, prose, random_model, read_tsv
+from support import GPT2, cli, prose, random_model, read_tsv
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -101,6 +101,13 @@ def test_a_limit_leaves_a_familys_own_start_token(llama):
 def test_a_learned_decay_is_not_reused_under_another_curve(lm_folder):
     with pytest.raises(InputError, match="Give decay too"):
         nats(f"{lm_folder},curve=power")
+
+
+def test_fading_does_not_ruin_gpt2_late_in_its_window():
+    sentence = "The old man put the letter back into his pocket and walked slowly down to the river."
+    words = surprisal(f"{GPT2},memory=fading,half_life=8", [f"{' '.join(prose().split()[:540])} {sentence}"])
+    late = words.surprisal.tail(len(sentence.split()) - 1).mean()
+    assert late < 6  # bits
 
 
 def test_calibration_does_not_see_the_scored_text(llama):

@@ -1,0 +1,1 @@
+"""Designed experiments: predicted effects, minimal pairs and SyntaxGym suites."""

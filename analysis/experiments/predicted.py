@@ -1,0 +1,141 @@
+"""The effects that models predict for a factorial experiment."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ...common.messages import log
+from ...common.options import takes_keywords
+from ...common.variants import Variant, as_variants
+from ...errors import InputError, option
+from ...tabular.reader import Source
+from ..options import ScoringOptions
+from ..reading.fit import reading_times
+from ..significance import holm, paired_test
+from .critical import Stimulus, bare
+from .figures import save_effect_figure
+from .items import Contrast, Items, planned_contrasts, read_items
+from .options import EffectOptions
+from .sentences import Scored, score_items
+
+SHOWN_WORDS = 30
+
+
+@dataclass
+class Effects:
+    """
+    Attributes:
+        results: for each model, contrast, group and region, the mean effect over items, its 95% t interval and its
+            two-sided test. Region 0 is the critical word, and region n the nth word after it.
+        items: the words and the surprisal of each region of each sentence.
+    """
+
+    results: pd.DataFrame
+    items: pd.DataFrame
+
+    def save_figure(self, path: str | Path) -> None:
+        """Plot each effect over the regions. The file is a PNG, PDF or SVG."""
+        save_effect_figure(self.results, path)
+
+
+@takes_keywords(EffectOptions)
+def effects(
+    models: str | Path | Variant | Sequence[str | Path | Variant] | Mapping[str, Any],
+    data: Source,
+    *,
+    options: EffectOptions,
+) -> Effects:
+    """How much more surprising language models find each treatment than its control, at and after the critical word."""
+    variants = as_variants(models)
+    options.check_formats([data])
+    contrasts = planned_contrasts(options)
+    items = read_items(data, contrasts, options)
+    _show_critical_words(items, contrasts)
+    stimuli = [stimulus for conditions in items.values() for stimulus in conditions.values()]
+    if not options.start_token and any(stimulus.critical.start == 0 for stimulus in stimuli):
+        raise InputError(f"A sentence's first word has no surprisal with {option('start_token', False)}.")
+    slopes = _slopes(variants, options) if options.calibrate else {}
+
+    # A whole sentence has its own spaces, and only regions need joining.
+    separator = options.word_separator if options.region_column else " "
+    sentences = [[stimulus.words for stimulus in conditions.values()] for conditions in items.values()]
+    results = []
+    regions = []
+    for scored in score_items(variants, sentences, separator, options):
+        regions.append(pd.DataFrame(_regions(scored, items, slopes.get(scored.model), options)))
+        table = pd.DataFrame([row for contrast in contrasts for row in _effects(regions[-1], contrast, items)])
+        # An effect that could not be tested still counts toward the family's size.
+        corrected = np.where(table.p_value.isna(), np.nan, holm(table.p_value.fillna(1)))
+        table.insert(list(table).index("p_value") + 1, "p_holm", corrected)
+        results.append(table.assign(unit=options.unit, **scored.method))
+    unused = [] if options.group_column else ["group"]
+    return Effects(*(pd.concat(parts, ignore_index=True).drop(columns=unused) for parts in (results, regions)))
+
+
+def _show_critical_words(items: Items, contrasts: list[Contrast]) -> None:
+    for contrast in contrasts:
+        found = []
+        for key in contrast.items_among(items):
+            words = [items[key][condition].critical_words for condition in contrast.weights]
+            found.append(words[:1] if len(set(map(bare, words))) == 1 else words)
+        shown = ", ".join(" / ".join(words) for words in found[:SHOWN_WORDS]) + ", …" * (len(found) > SHOWN_WORDS)
+        log.info("The critical words of %s: %s", contrast.name, shown)
+        differing = [words for words in found if len(words) > 1]
+        if differing:
+            log.warning(
+                "In %s of %s items of %s, the critical word differs between the conditions, as in %s.",
+                *(len(differing), len(found), contrast.name, " / ".join(differing[0])),
+            )
+
+
+def _slopes(variants: list[Variant], options: EffectOptions) -> dict[str, np.ndarray]:
+    """Each model's ms per bit, for a word's own surprisal and then for each earlier word's."""
+    assert options.calibrate
+    scoring = {name: getattr(options, name) for name in ScoringOptions.__struct_fields__}
+    scoring |= dict.fromkeys(["encoding", "quoting", "sheet"])  # These describe the items' file.
+    fits = reading_times(variants, options.calibrate, **scoring).results
+    return {name: row.to_numpy(float) for name, row in fits.set_index("model").filter(like="slope_lag").iterrows()}
+
+
+def _regions(
+    scored: Scored, items: Items, slopes: np.ndarray | None, options: EffectOptions
+) -> Iterator[dict[str, Any]]:
+    per_bit = 1 if options.unit == "bits" else math.log(2)
+    for (key, conditions), bits_of in zip(items.items(), scored.bits, strict=True):
+        for condition, stimulus in conditions.items():
+            bits = bits_of[stimulus.words]
+            head = {"model": scored.model, "group": key.group, "item": key.name, "condition": condition}
+            for region, place in enumerate(_places(stimulus, options.spillover)):
+                words = " ".join(stimulus.words[place])
+                row = head | {"region": region, "words": words, "surprisal": bits[place].sum() * per_bit}
+                yield row if slopes is None else row | {"ms": np.convolve(bits, slopes)[place].sum()}
+
+
+def _places(stimulus: Stimulus, spillover: int) -> list[slice]:
+    """The critical words, and each word after them that the sentence has."""
+    later = range(stimulus.critical.stop, len(stimulus.words))[:spillover]
+    return [stimulus.critical, *(slice(word, word + 1) for word in later)]
+
+
+def _effects(regions: pd.DataFrame, contrast: Contrast, items: Items) -> Iterator[dict[str, Any]]:
+    rows = regions[regions.condition.isin(contrast.weights)]
+    measures = [name for name in ("surprisal", "ms") if name in rows]
+    weighted = rows[measures].mul(rows.condition.map(contrast.weights), axis=0)
+    # An item whose sentence has ended in some condition has no difference in that region.
+    by_item = weighted.groupby([rows.group, rows.region, rows["item"]], sort=False)
+    differences = by_item.sum(min_count=len(contrast.weights)).dropna()
+    for group in dict.fromkeys(key.group for key in contrast.items_among(items)):
+        for region, own in differences.xs(group).groupby("region"):
+            test = paired_test(own.surprisal.to_numpy(), "t")
+            row = {"model": regions.model[0], "contrast": contrast.name, "group": group, "region": region}
+            row |= {"items": len(own), "effect": test["difference"]}
+            row |= {name: test.get(name, np.nan) for name in ("low", "high", "p_value")}
+            if "ms" in own:
+                in_ms = paired_test(own.ms.to_numpy(), "t")
+                row |= {"effect_ms": in_ms["difference"], "low_ms": in_ms.get("low"), "high_ms": in_ms.get("high")}
+            yield row
