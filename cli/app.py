@@ -4,6 +4,7 @@ import argparse
 import gc
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -39,6 +40,8 @@ def build_parser() -> argparse.ArgumentParser:
         made = parent.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
         made.register("action", None, StoreOnce)
         made.set_defaults(run=run, options=options, parser=made)
+        if options is EffectOptions:  # A condition may be named -gap, which argparse would take for an option.
+            made._negative_number_matcher = re.compile(r"-[^-]")
         made_commands.append(made)
         return made.add_argument
 

@@ -52,7 +52,7 @@ def suites(
     """Run language models on minimal pairs and SyntaxGym suites: files, folders of them, or DataFrames."""
     variants = as_variants(models)
     items = read_items(data, options)
-    sentences = [[sentence.words for sentence in item.conditions.values()] for item in items]
+    sentences = [[sentence.parts for sentence in item.conditions.values()] for item in items]
     log.info("Items: %s. The first has: %s", f"{len(items):,}", " | ".join(map(" ".join, sentences[0])))
 
     pairs = np.array([item.predictions == [GOOD_IS_LIKELIER] for item in items])
@@ -72,7 +72,7 @@ def suites(
 def _verdict(item: Item, bits: dict[Words, np.ndarray]) -> dict[str, Any]:
     def surprisal(region: Region) -> float:
         sentence = item.conditions[region.condition]
-        return bits[sentence.words][sentence.regions[region.number]].sum()
+        return bits[sentence.parts][sentence.regions[region.number]].sum()
 
     is_correct = all(formula.holds(surprisal) for formula in item.predictions)
     verdict = {"suite": item.suite, "item": item.name, "correct": is_correct}

@@ -1,6 +1,7 @@
 """Finding a sentence's critical words. What is absent or ambiguous is refused, since one word off loses an effect."""
 
 import unicodedata
+from itertools import groupby
 from typing import NamedTuple
 
 import regex
@@ -66,13 +67,22 @@ def by_words(sentence: str, phrase: str) -> Stimulus:
 
 def by_region(regions: list[str], texts: list[str], critical: str) -> Stimulus:
     """Given the name and the text of each of a sentence's rows."""
+    _check_regions(regions, texts)
     region_of_word = [region for region, text in zip(regions, texts, strict=True) for _ in words_of(text)]
     places = [place for place, region in enumerate(region_of_word) if region == critical]
     if not places:
         raise InputError(f"It has no words in region {critical!r}. Its regions are {', '.join(regions)}.")
-    if places[-1] - places[0] >= len(places):
-        raise InputError(f"Other words stand between those of region {critical!r}. Does it hold several sentences?")
     return Stimulus(_unmarked_words(" ".join(texts)), slice(places[0], places[-1] + 1))
+
+
+def _check_regions(regions: list[str], texts: list[str]) -> None:
+    runs = [region for region, _ in groupby(regions)]
+    numbers = [int(digits) for region in runs for digits in regex.findall(r"^\D*([0-9]{1,9})$", region)]
+    is_numbered = len(numbers) == len(runs) and len({region.rstrip("0123456789") for region in runs}) == 1
+    if len(set(runs)) < len(runs) or (is_numbered and numbers != sorted(numbers)):
+        raise InputError(f"Its regions stand in the order {', '.join(runs)}. Put its rows in the sentence's order.")
+    for text in {"NA", "#N/A"} & set(texts):
+        raise InputError(f"A region holds {text}, which a model would read as a word. Leave an empty region blank.")
 
 
 def _unmarked_words(sentence: str) -> Words:

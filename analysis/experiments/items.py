@@ -1,10 +1,12 @@
 """Reading an experiment's items: a row a sentence, a row a region, or the conditions side by side."""
 
 from collections import defaultdict
+from itertools import chain
 from typing import Any, NamedTuple
 
 import pandas as pd
 
+from ...common.messages import log
 from ...common.options import suggestion
 from ...errors import InputError, option
 from ...tabular.cells import cells_as_text
@@ -56,15 +58,19 @@ def planned_contrasts(options: EffectOptions) -> list[Contrast]:
 
 def read_items(data: Source, contrasts: list[Contrast], options: EffectOptions) -> Items:
     """Those sentences that the contrasts need."""
-    conditions = list(dict.fromkeys(condition for contrast in contrasts for condition in contrast.weights))
+    conditions = list(dict.fromkeys(chain(*options.interaction, *options.contrast)))
     text_role = REGION_TEXT if options.region_column else STIMULUS
-    table = open_table(data, [*ITEM.names, *options.item_column, *text_role.candidates(options.text_column)], options)
+    needs = [*ITEM.names, *options.item_column, *text_role.candidates(options.text_column), *conditions]
+    table = open_table(data, needs, options)
     frame = table.frame()
     if frame.empty:
         raise InputError(f"{table.name} holds no items.")
     is_side_by_side = not options.condition_column and all(map(table.column_if_any, conditions))
     rows = (_side_by_side if is_side_by_side else _one_below_another)(table, frame, conditions, options)
     holds_numbers = _holds_numbers(rows, options)
+    repeats = rows.groupby(["group", "item", "condition", "region"]).size()
+    if options.region_column and repeats.min() == repeats.max() > 1:
+        raise InputError(f"Every region of every sentence has {repeats.min()} rows. {_tell_apart()}")
 
     rows_of_sentence = defaultdict(list)
     for row in rows.itertuples(index=False):
@@ -83,6 +89,10 @@ def read_items(data: Source, contrasts: list[Contrast], options: EffectOptions) 
 
 def _described(key: ItemKey) -> str:
     return f"Item {key.name} of group {key.group!r}" if key.group else f"Item {key.name}"
+
+
+def _tell_apart() -> str:
+    return f"Name what tells them apart with {option('group_column')} or {option('item_column')}."
 
 
 def _cells(table: Table, frame: pd.DataFrame, columns: list[str], required: bool = True) -> Any:
@@ -131,6 +141,8 @@ def _side_by_side(table: Table, frame: pd.DataFrame, wanted: list[str], options:
     shared = _shared_cells(table, frame, options.item_column or ([item] if item else []), options)
     parts = []
     for condition, own_critical in zip(wanted, critical_columns, strict=True):
+        if len(options.critical_column) > 1:
+            log.info("The critical word of %s is in %s.", condition, *own_critical)
         texts = cells_as_text(frame[table.column(condition)])
         cells = _cells(table, frame[texts != ""], own_critical)
         parts.append(shared.assign(condition=condition, text=texts, critical=cells)[texts != ""])
@@ -152,8 +164,7 @@ def _stimulus(rows: list[Any], holds_numbers: bool, options: EffectOptions) -> S
     if options.critical_region is not None:
         return critical.by_region([row.region for row in rows], texts, options.critical_region)
     if len(rows) > 1:
-        remedy = f"Name what tells them apart with {option('group_column')} or {option('item_column')}."
-        raise InputError(f"It has {len(rows)} rows. {remedy}")
+        raise InputError(f"It has {len(rows)} rows. {_tell_apart()}")
     if holds_numbers:
         return critical.by_number(texts[0], int(float(rows[0].critical)), options.count_from)
     return critical.by_words(texts[0], rows[0].critical) if options.critical_column else critical.by_marks(texts[0])

@@ -13,7 +13,7 @@ class SentenceOptions(ScoringOptions, kw_only=True, frozen=True):
     """How words and regions make up a sentence."""
 
     word_separator: Annotated[
-        str | None, doc("What stands between regions. By default a space, except at punctuation and unspaced scripts.")
+        str | None, doc("What joins regions, or words. By default a space, except at punctuation and unspaced scripts.")
     ] = None
 
 
@@ -37,7 +37,7 @@ class EffectOptions(SentenceOptions, kw_only=True, frozen=True):
     critical_region: Annotated[str | None, doc("The critical one among them.")] = None
     spillover: Annotated[int, Meta(ge=0, le=MAX_LAGS), doc("Words after the critical one to test too.")] = 2
     group_column: Annotated[str | None, doc("Give the effects for each group of items in this column.")] = None
-    calibrate: Annotated[str | None, doc("Table of reading times, whose slopes turn the effects into ms.")] = None
+    calibrate: Annotated[str | None, doc("Reading times, or reading-times' results, to turn effects into ms.")] = None
     unit: Annotated[Literal["bits", "nats"], doc("Unit of the effects.")] = "bits"
 
     def __post_init__(self) -> None:

@@ -14,9 +14,8 @@ from ...common.options import takes_keywords
 from ...common.variants import Variant, as_variants
 from ...errors import InputError, option
 from ...tabular.reader import Source
-from ..options import ScoringOptions
-from ..reading.fit import reading_times
 from ..significance import holm, paired_test
+from .calibration import slopes_in_ms
 from .critical import Stimulus, bare
 from .figures import save_effect_figure
 from .items import Contrast, Items, planned_contrasts, read_items
@@ -59,10 +58,11 @@ def effects(
     stimuli = [stimulus for conditions in items.values() for stimulus in conditions.values()]
     if not options.start_token and any(stimulus.critical.start == 0 for stimulus in stimuli):
         raise InputError(f"A sentence's first word has no surprisal with {option('start_token', False)}.")
-    slopes = _slopes(variants, options) if options.calibrate else {}
+    slopes = slopes_in_ms(variants, options.calibrate, options) if options.calibrate else {}
 
-    # A whole sentence has its own spaces, and only regions need joining.
-    separator = options.word_separator if options.region_column else " "
+    separator = options.word_separator
+    if separator is None and not options.region_column:  # A whole sentence has its own spaces.
+        separator = " "
     sentences = [[stimulus.words for stimulus in conditions.values()] for conditions in items.values()]
     results = []
     regions = []
@@ -78,6 +78,8 @@ def effects(
 
 
 def _show_critical_words(items: Items, contrasts: list[Contrast]) -> None:
+    first_item = next(iter(items.values()))
+    log.info("The first item has: %s", " | ".join(" ".join(stimulus.words) for stimulus in first_item.values()))
     for contrast in contrasts:
         found = []
         for key in contrast.items_among(items):
@@ -91,15 +93,6 @@ def _show_critical_words(items: Items, contrasts: list[Contrast]) -> None:
                 "In %s of %s items of %s, the critical word differs between the conditions, as in %s.",
                 *(len(differing), len(found), contrast.name, " / ".join(differing[0])),
             )
-
-
-def _slopes(variants: list[Variant], options: EffectOptions) -> dict[str, np.ndarray]:
-    """Each model's ms per bit, for a word's own surprisal and then for each earlier word's."""
-    assert options.calibrate
-    scoring = {name: getattr(options, name) for name in ScoringOptions.__struct_fields__}
-    scoring |= dict.fromkeys(["encoding", "quoting", "sheet"])  # These describe the items' file.
-    fits = reading_times(variants, options.calibrate, **scoring).results
-    return {name: row.to_numpy(float) for name, row in fits.set_index("model").filter(like="slope_lag").iterrows()}
 
 
 def _regions(

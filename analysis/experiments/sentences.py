@@ -1,6 +1,5 @@
 """Scoring the sentences of an experiment, whose conditions share their noise within each item."""
 
-import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from ..lm.scores import TextScores
 from .options import SentenceOptions
 
 ITEMS_AT_ONCE = 5_000
+JUDGEMENTS = "?#%∗＊ "  # and *, which may also mark a critical word
 
 Words = tuple[str, ...]
 
@@ -32,9 +32,9 @@ def words_of(text: str) -> Words:
 
 
 def without_judgement(sentence: str) -> str:
-    """Without the * or ? that a linguist puts before a bad sentence, and that a model would be surprised by."""
-    is_starred = sentence.count("*") % 2 == 1
-    return re.sub(r"^\s*\?*\*?\?*" if is_starred else r"^\s*\?*", "", sentence)
+    """Without the marks that a linguist puts before a bad sentence, and that a model would be surprised by."""
+    opens_a_span = sentence.count("*") == 2 and not sentence.startswith("**")
+    return sentence.lstrip(JUDGEMENTS if opens_a_span else f"{JUDGEMENTS}*")
 
 
 def score_items(

@@ -1,5 +1,6 @@
 """Reading SyntaxGym suites and tables of minimal pairs. A pair is an item whose formula is "good < bad"."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -25,8 +26,8 @@ GOOD_IS_LIKELIER = Formula("(*;%good%) < (*;%bad%)")
 
 
 class Sentence(NamedTuple):
-    words: Words
-    regions: dict[str, slice]  # of the words, by number
+    parts: Words  # the regions that are not empty. Each is scored as one unit, and keeps its own spaces.
+    regions: dict[str, slice]  # of the parts, by number
 
 
 class Item(NamedTuple):
@@ -86,17 +87,25 @@ def read_items(data: Source | Sequence[Source], options: SuiteOptions) -> list[I
     if not sources:
         raise InputError("Name a suite, or a table of minimal pairs.")
     options.check_formats(sources)
-    items: list[Item] = []
-    for source in sources:
-        is_suite = isinstance(source, Path) and _is_syntaxgym(source, options)
-        own = _syntaxgym_items(source, options) if isinstance(source, Path) and is_suite else _pairs(source, options)
-        items += own
+    by_source = [_items_of(source, options) for source in sources]
+    sources_of_suite = Counter(suite for own in by_source for suite in {item.suite for item in own})
+    items = [
+        item._replace(name=f"{_name(source)}:{item.name}") if sources_of_suite[item.suite] > 1 else item
+        for source, own in zip(sources, by_source, strict=True)
+        for item in own
+    ]
     for (suite, name), count in Counter((item.suite, item.name) for item in items).items():
         if count > 1:
             raise InputError(f"The suite {suite!r} has item {name} twice. Is a file given twice?")
         if suite == OVERALL:
             raise InputError(f"A suite cannot be named {OVERALL!r}, which stands for all of them.")
     return items
+
+
+def _items_of(source: Source, options: SuiteOptions) -> list[Item]:
+    if isinstance(source, Path) and _is_syntaxgym(source, options):
+        return _syntaxgym_items(source, options)
+    return list(_pairs(source, options))
 
 
 def _name(source: Source) -> str:
@@ -144,7 +153,7 @@ def _syntaxgym_item(suite: str, number: int, item: _Item, predictions: list[Form
         conditions[condition.condition_name] = _sentence(regions)
     needed = [region for formula in predictions for region in formula.regions]
     for region in needed:
-        if region.condition not in conditions or not conditions[region.condition].words:
+        if region.condition not in conditions or not conditions[region.condition].parts:
             raise InputError(f"Item {name} lacks the condition {region.condition!r}, which a formula names.")
         if region.number not in conditions[region.condition].regions:
             raise InputError(f"Item {name} lacks region {region.number} in the condition {region.condition!r}.")
@@ -156,13 +165,14 @@ def _number(region: _Region) -> int:
 
 
 def _sentence(regions: dict[str, str]) -> Sentence:
-    words: list[str] = []
+    parts: list[str] = []
     places = {WHOLE_SENTENCE: slice(None)}
     for number, content in regions.items():
-        start = len(words)
-        words += words_of(content)
-        places[number] = slice(start, len(words))
-    return Sentence(tuple(words), places)
+        start = len(parts)
+        if words := words_of(content):
+            parts.append(" ".join(words))
+        places[number] = slice(start, len(parts))
+    return Sentence(tuple(parts), places)
 
 
 def _pairs(source: Source, options: SuiteOptions) -> Iterator[Item]:
@@ -185,6 +195,8 @@ def _pairs(source: Source, options: SuiteOptions) -> Iterator[Item]:
             break
     for pair in pairs.to_dict("records"):
         conditions = {name: _sentence({"1": without_judgement(pair[name])}) for name in ("good", "bad")}
-        if not all(sentence.words for sentence in conditions.values()):
+        if not all(sentence.parts for sentence in conditions.values()):
             raise InputError(f"Pair {pair['item']} of {table.name} has a sentence without words.")
+        if any(re.search(r"\*\w[^*]*\*", sentence.parts[0]) for sentence in conditions.values()):
+            raise InputError(f"Pair {pair['item']} of {table.name} has *marks*, which a model would read. Remove them.")
         yield Item(pair["suite"], pair["item"], conditions, [GOOD_IS_LIKELIER])

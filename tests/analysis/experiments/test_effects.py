@@ -115,6 +115,30 @@ def test_milliseconds_follow_from_the_slopes_of_a_reading_time_table(stock, item
 
     times = items[items.condition.str[0] == "b"].plain.map(predicted).to_numpy().reshape(-1, 2)
     assert found.effect_ms[1] == pytest.approx(np.diff(times).mean(), abs=1e-3)
+    cli("reading-times", stock, "--data", tmp_path / "reading.csv", "--output", tmp_path / "fit.csv")
+    stored = effects(stock, items, contrast=("b/y", "b/x"), calibrate=tmp_path / "fit.csv").results
+    assert_allclose(stored.effect_ms, found.effect_ms, atol=1e-6)
+
+
+def test_a_file_with_only_its_conditions_whose_names_have_signs(stock, tmp_path):
+    (tmp_path / "a.csv").write_text("+that,-that\nIt says that it *is*,It says it *is*\nSo that we *do*,So we *do*\n")
+    cli("effects", stock, "--data", tmp_path / "a.csv", "--contrast", "-that", "+that", "--output", tmp_path / "b.tsv")
+    assert list(read_tsv(tmp_path / "b.tsv").contrast) == ["-that - +that"]
+
+
+@pytest.mark.parametrize(
+    ("regions", "texts", "message"),
+    [
+        (["1", "10", "2"], ["a", "c", "b"], "in the order 1, 10, 2"),
+        (["x", "2", "x"], ["a", "b", "c"], "in the order"),
+        (["1", "1", "2", "2"], ["a", "c", "b", "d"], "has 2 rows"),
+        (["1", "2", "3"], ["NA", "b", "c"], "holds NA"),
+    ],
+)
+def test_regions_that_make_no_one_sentence_are_refused(regions, texts, message):
+    table = pd.DataFrame({"item": 1, "region": regions, "a": texts, "b": texts})
+    with pytest.raises(InputError, match=message):
+        effects("no/model", table, contrast=("a", "b"), region_column="region", critical_region="2")
 
 
 def test_the_command_shows_the_critical_words_and_writes_its_files(stock, items, tmp_path, caplog):

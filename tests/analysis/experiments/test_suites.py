@@ -65,7 +65,8 @@ def test_pairs_get_the_totals_of_a_stock_model_although_prefixes_are_shared(save
     assert list(found.items.correct) == list(good < bad) and not found.items.correct[0]
     overall = found.results.set_index("suite").loc["overall"]
     assert_allclose([overall.low, overall.high], proportion_confint((good < bad).sum(), 40, method="wilson"))
-    starred = suites(folder, pairs.assign(sentence_bad="*" + pairs.sentence_bad), boundary_correction=False)
+    marks = pd.Series(["*", "**", "# ", "?*", "∗"] * 8)
+    starred = suites(folder, pairs.assign(sentence_bad=marks + pairs.sentence_bad), boundary_correction=False)
     assert starred.items.equals(found.items)
 
 
@@ -98,7 +99,7 @@ def test_the_command_compares_models_on_a_folder(saved, pairs, tmp_path):
 
 def test_regions_are_summed_with_and_without_a_start_token(saved, tmp_path):
     folder, bits = saved("gpt2")
-    last = bits("The value is set.") - bits("The value")
+    last = bits("The value is set .") - bits("The value")
     whole = bits("A value is set .", start=())
     for formulas, options in (
         ([f"(2;%x%) + (3;%x%) = {last}"], {}),
@@ -130,6 +131,15 @@ def test_a_malformed_suite_is_refused_before_a_model_is_loaded(tmp_path, text, m
     (tmp_path / "suite.json").write_text(text)
     with pytest.raises(InputError, match=message):
         suites("no/model", tmp_path / "suite.json")
+
+
+def test_a_suite_may_span_files_and_a_pair_keeps_its_own_spaces(saved, tmp_path):
+    folder, bits = saved("gpt2")
+    for name in "ab":
+        (tmp_path / f"{name}.csv").write_text("good,bad,suite\nIt is set ?,It are set ?,one\n")
+    found = suites(folder, [tmp_path / "a.csv", tmp_path / "b.csv"], boundary_correction=False).items
+    assert list(found["item"]) == ["a:1", "b:1"]
+    assert_allclose(found.surprisal_good, bits("It is set ?"), atol=1e-3)
 
 
 def test_the_same_pairs_twice_are_refused(pairs):
