@@ -24,12 +24,17 @@ class Contrast(NamedTuple):
 
 
 def holm(p_values: Sequence[float] | pd.Series) -> np.ndarray:
+    """A NaN is a test that could not be made. It stays NaN, and still counts toward the family's size."""
+    is_untested = np.isnan(np.asarray(p_values, float))
+    if not len(p_values):
+        return np.empty(0)
     # statsmodels collects garbage on every call, which takes a third of a second once torch is imported.
     gc.freeze()
     try:
-        return multipletests(p_values, method="holm")[1] if len(p_values) else np.empty(0)
+        corrected = multipletests(np.where(is_untested, 1, p_values), method="holm")[1]
     finally:
         gc.unfreeze()
+    return np.where(is_untested, np.nan, corrected)
 
 
 def paired_test(differences: np.ndarray, test: str) -> dict[str, float]:
@@ -73,8 +78,7 @@ def contrast_table(runs: pd.DataFrame, planned: Sequence[Contrast], metrics: Seq
                 rows.append(head | paired_test(pairs, test))
     table = pd.DataFrame(rows, columns=COLUMNS)
     for _, family in table.groupby(["dataset", "metric", "family"]):
-        # A contrast that could not be tested still counts toward its family's size.
-        table.loc[family.index, "p_holm"] = np.where(family.p_value.isna(), np.nan, holm(family.p_value.fillna(1)))
+        table.loc[family.index, "p_holm"] = holm(family.p_value)
         hopeless = (family.seeds < 2) | ((test != "t") & (len(family) * 2.0 ** (1 - family.seeds) > ALPHA))
         table.loc[family.index[hopeless], "note"] += "Too few seeds to reach significance."
     return table.assign(note=[note.strip() for note in table.note])

@@ -69,9 +69,7 @@ def effects(
     for scored in score_items(variants, sentences, separator, options):
         regions.append(pd.DataFrame(_regions(scored, items, slopes.get(scored.model), options)))
         table = pd.DataFrame([row for contrast in contrasts for row in _effects(regions[-1], contrast, items)])
-        # An effect that could not be tested still counts toward the family's size.
-        corrected = np.where(table.p_value.isna(), np.nan, holm(table.p_value.fillna(1)))
-        table.insert(list(table).index("p_value") + 1, "p_holm", corrected)
+        table.insert(list(table).index("p_value") + 1, "p_holm", holm(table.p_value))
         results.append(table.assign(unit=options.unit, **scored.method))
     unused = [] if options.group_column else ["group"]
     return Effects(*(pd.concat(parts, ignore_index=True).drop(columns=unused) for parts in (results, regions)))

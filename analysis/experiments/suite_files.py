@@ -67,7 +67,7 @@ class _SyntaxGymFile(msgspec.Struct):
     meta: _Meta = msgspec.field(default_factory=_Meta)
 
 
-def suite_sources(data: Source | Sequence[Source]) -> list[Source]:
+def _sources(data: Source | Sequence[Source]) -> list[Source]:
     """The tables and files, with each folder's files in its place."""
     sources: list[Source] = []
     for source in [data] if isinstance(data, str | Path | pd.DataFrame) else data:
@@ -83,7 +83,7 @@ def suite_sources(data: Source | Sequence[Source]) -> list[Source]:
 
 
 def read_items(data: Source | Sequence[Source], options: SuiteOptions) -> list[Item]:
-    sources = suite_sources(data)
+    sources = _sources(data)
     if not sources:
         raise InputError("Name a suite, or a table of minimal pairs.")
     options.check_formats(sources)
@@ -103,8 +103,12 @@ def read_items(data: Source | Sequence[Source], options: SuiteOptions) -> list[I
 
 
 def _items_of(source: Source, options: SuiteOptions) -> list[Item]:
-    if isinstance(source, Path) and _is_syntaxgym(source, options):
-        return _syntaxgym_items(source, options)
+    """A JSON file may be a table of pairs too, and then has none of a suite's keys."""
+    if isinstance(source, Path) and suffix(source) == ".json":
+        with open_text(source, options.encoding) as file:
+            text = file.read(MAX_ARRAY + 1)
+        if any(f'"{key}"' in text for key in ("predictions", "region_number", "condition_name")):
+            return _syntaxgym_items(source, text, options)
     return list(_pairs(source, options))
 
 
@@ -112,18 +116,7 @@ def _name(source: Source) -> str:
     return "pairs" if isinstance(source, pd.DataFrame) else Path(Path(source).name.removesuffix(".gz")).stem
 
 
-def _is_syntaxgym(path: Path, options: SuiteOptions) -> bool:
-    """A JSON file may be a table of pairs too, and then has none of a suite's keys."""
-    if suffix(path) != ".json":
-        return False
-    with open_text(path, options.encoding) as file:
-        text = file.read(MAX_ARRAY)
-    return any(f'"{key}"' in text for key in ("predictions", "region_number", "condition_name"))
-
-
-def _syntaxgym_items(path: Path, options: SuiteOptions) -> list[Item]:
-    with open_text(path, options.encoding) as file:
-        text = file.read(MAX_ARRAY + 1)
+def _syntaxgym_items(path: Path, text: str, options: SuiteOptions) -> list[Item]:
     if len(text) > MAX_ARRAY:
         raise InputError(f"{path} is longer than the limit of {MAX_ARRAY:,} characters.")
     try:
