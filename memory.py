@@ -9,10 +9,8 @@ The paper's noisy memory has only w = 1 / (τ(n) + floor), where τ is a forgett
 `Curve`, an entry in `CURVES`, and its name in the config.
 """
 
-import copy
 import math
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +20,7 @@ from transformers import Cache
 from transformers import initialization as init
 from transformers.utils import logging
 
-from .modeling_common import CogformersModel, Layout, at_least_fp32, find_layout, none_if_unpadded
+from .modeling_common import CogformersModel, Layout, at_least_fp32, find_layout, none_if_unpadded, sharing_weights
 
 logger = logging.get_logger("transformers.cogformers")
 
@@ -319,8 +317,7 @@ class MemoryModel(CogformersModel):
     def with_memory(self, **fields: Any) -> Any:
         """A model that shares this one's weights, with these fields of the config changed. `initial_decay` sets θ."""
         old = self.memory_owner().memory
-        shared = {id(tensor): tensor for tensor in chain(self.parameters(), self.buffers())}
-        model = copy.deepcopy(self, shared)
+        model = sharing_weights(self)
         model.config.change(**fields)
         model.reset_memory()
         new = model.memory_owner().memory

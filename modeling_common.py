@@ -1,9 +1,11 @@
 """What both models are built on. This file is copied into checkpoints."""
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -87,6 +89,14 @@ class CogformersModel(PreTrainedModel):
 
     def _finish(self, output: Any, return_dict: bool | None) -> Any:
         return output if self._output_flag("return_dict", return_dict) else output.to_tuple()
+
+
+def sharing_weights(model: Any, config: Any = None) -> Any:
+    """A copy of a model that has the same tensors, and another config if one is given."""
+    kept: dict[int, Any] = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+    if config is not None:
+        kept[id(model.config)] = config
+    return copy.deepcopy(model, kept)
 
 
 def at_least_fp32(x: Tensor) -> Tensor:

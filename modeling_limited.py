@@ -5,7 +5,6 @@ The family's own code runs unchanged, except that its attention function is ours
 
 import copy
 import inspect
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from .configuration import LimitedMemoryConfig
 from .fast_ops import head_loss
 from .memory import MemoryModel, MemoryParameters, ValueProbe
-from .modeling_common import LanguageModelOutput, cache_of, cross_entropy, mean_loss, targets_of
+from .modeling_common import LanguageModelOutput, cache_of, cross_entropy, mean_loss, sharing_weights, targets_of
 from .noisy_attention import Remembering
 
 ATTENTION = "cogformers"
@@ -190,12 +189,11 @@ class LimitedMemoryForCausalLM(LimitedMemoryPreTrainedModel, GenerationMixin):
         config.text_config.name_or_path = ""
         with torch.device("meta"):
             wrapper = cls(config)
-        shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-        wrapper.language_model = copy.deepcopy(model, shared | {id(model.config): config.text_config})
+        wrapper.language_model = sharing_weights(model, config.text_config)
         wrapper.generation_config = copy.deepcopy(model.generation_config)
         wrapper.name_or_path = model.name_or_path
         wrapper.reset_memory()
-        wrapper._compare_with(copy.deepcopy(model, shared).eval())
+        wrapper._compare_with(sharing_weights(model).eval())
         wrapper._after_loading()
         return wrapper.train(model.training).with_memory(**{"memory_noise": None} | fields)
 

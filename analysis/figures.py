@@ -1,5 +1,6 @@
 """The look of every figure, and saving one as a file."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,14 +10,9 @@ from ..common.files import atomic
 from ..errors import InputError
 
 FORMATS = ("png", "pdf", "svg")
-COLOURS = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#CC79A7",
-    "#E69F00",
-    "#56B4E9",
-)  # Okabe and Ito's, for colour-blind readers
+DOTS_AN_INCH = 200
+# Okabe and Ito's, for colour-blind readers. With the markers they tell thirty series apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 MARKERS = "os^Dv"
 LINE_STYLES = ("--", ":", "-.")
 STYLE = {
@@ -37,17 +33,29 @@ def figure_format(path: str | Path) -> str:
 
 
 @contextmanager
-def figure_file(path: str | Path, inches: tuple[float, float]) -> Iterator[Any]:
-    """A figure that is saved when the block ends."""
+def styled_figure(inches: tuple[float, float]) -> Iterator[Any]:
+    """A figure, to draw and to render inside the block."""
     import matplotlib
     from matplotlib.figure import Figure
 
+    with matplotlib.rc_context(STYLE | {"axes.prop_cycle": matplotlib.cycler(color=COLOURS)}):
+        yield Figure(inches, layout="constrained")
+
+
+def rendered(figure: Any, kind: str) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format=kind, dpi=DOTS_AN_INCH)
+    return content.getvalue()
+
+
+@contextmanager
+def figure_file(path: str | Path, inches: tuple[float, float]) -> Iterator[Any]:
+    """A figure that is saved when the block ends."""
     kind = figure_format(path)
-    with matplotlib.rc_context(STYLE):
-        figure = Figure(inches, layout="constrained")
+    with styled_figure(inches) as figure:
         yield figure
         with atomic(Path(path)) as scratch:
-            figure.savefig(scratch, format=kind, dpi=200)
+            scratch.write_bytes(rendered(figure, kind))
 
 
 def short(name: str) -> str:

@@ -10,6 +10,7 @@ from ..errors import InputError, option
 
 MAX_SAMPLES = 100_000
 MAX_LAGS = 20
+MAX_NEXT_WORDS = 100
 PAPER_CONVENTION = {"start_token": False, "boundary_correction": False, "stride": 1, "word_separator": " "}
 PAPER_WINDOW = 511
 LANGUAGE_MODEL_OPTIONS = (
@@ -82,10 +83,15 @@ class WordTableOptions(ScoringOptions, kw_only=True, frozen=True):
 
 class SurprisalOptions(WordTableOptions, kw_only=True, frozen=True):
     text_column: Annotated[str | None, doc("Column of the texts, in a table with a text a row.")] = None
-    level: Annotated[Literal["word", "token"], doc("Give a row for each word or each token.")] = "word"
+    level: Annotated[
+        Literal["word", "token", "sentence", "text"], doc("What gets a row. Sentences and texts get their totals.")
+    ] = "word"
     region_column: Annotated[str | None, doc("Sum the words of each text over the regions in this column.")] = None
     unit: Annotated[Literal["bits", "nats"], doc("Unit of surprisal and entropy.")] = "bits"
     entropy: Annotated[bool, doc("Add the entropy of the prediction before and after each row.")] = False
+    next_words: Annotated[
+        int, Meta(ge=0, le=MAX_NEXT_WORDS), doc("Add this many of the likeliest words after each row.")
+    ] = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,6 +115,10 @@ class ReadingTimeOptions(WordTableOptions, kw_only=True, frozen=True):
     frequency_column: Annotated[str | None, doc("Column of (log) frequencies, instead of wordfreq's.")] = None
     log_probabilities: Annotated[bool, doc("The ready columns hold log probabilities, not surprisals.")] = False
     language: Annotated[str | None, doc("Language of wordfreq's frequencies. English is recognised.")] = None
+    covariate: Annotated[list[str], doc("Column to add to the baseline, of numbers or of categories.")] = []
+    lagged_covariate: Annotated[list[str], doc("Column of numbers that belong to words, to add at every lag.")] = []
+    where: Annotated[list[str], doc("Fit only the rows that meet a condition, such as 'correct=1' or 'trial>4'.")] = []
+    reference: Annotated[str | None, doc("Model to test the others against, instead of each against each.")] = None
     lags: Annotated[
         Annotated[int, Meta(ge=0, le=MAX_LAGS)] | None,
         doc("Earlier words that predict a time. The default is 3; 2 with participants."),

@@ -82,6 +82,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--data", required=True, metavar="PATH", help="A table with a row a word, or a row a participant and word.")
     add("--output", metavar="FILE", help=_TABLE)
     add("--comparisons", metavar="FILE", help="Also write the paired tests between models.")
+    add("--selection", metavar="FILE", help="Also write the gain of a model that is chosen inside the training folds.")
     add("--predictors", metavar="FILE", help="Also write the rows with all their predictors, for use in R.")
     add("--figure", metavar="FILE", help="Also plot the fits, against a setting that is swept: .png, .pdf or .svg.")
 

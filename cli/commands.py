@@ -151,14 +151,26 @@ def surprisal(args: Namespace, options: SurprisalOptions) -> None:
 def reading_times(args: Namespace, options: ReadingTimeOptions) -> None:
     """Compare how well models' surprisals predict reading times."""
     inputs = [require_file(path) for path in (args.data, options.stimuli) if path]
-    _check_analysis(args, inputs, "comparisons", "predictors")
+    if options.reference:
+        inputs += model_files(options.reference.partition(",")[0])
+    _check_analysis(args, inputs, "comparisons", "selection", "predictors")
     fit = analysis.reading_times(args.models, args.data, options=options)
     for test in fit.comparisons.itertuples(index=False):
         log.info(
             f"{test.time_column}: ΔLL({test.model}) − ΔLL({test.against}) = {test.difference:.4f}, "
             f"95% CI {test.low:.4f} to {test.high:.4f}, p = {test.p_value:.2g}, Holm-corrected p = {test.p_holm:.2g}"
         )
-    _write_analysis(args, fit, "comparisons", "predictors")
+    for row in fit.selection.itertuples(index=False):
+        log.info(
+            f"{row.time_column}: chosen among {row.among} inside the training folds, ΔLL = {row.delta_ll:.4f}, "
+            f"95% CI {row.delta_ll_low:.4f} to {row.delta_ll_high:.4f}. The folds chose {row.chosen}."
+        )
+        if options.reference:
+            log.info(
+                f"  ΔLL(chosen) − ΔLL({row.against}) = {row.difference:.4f}, 95% CI {row.difference_low:.4f} to "
+                f"{row.difference_high:.4f}, p = {row.difference_p:.2g}, Holm-corrected p = {row.difference_p_holm:.2g}"
+            )
+    _write_analysis(args, fit, "comparisons", "selection", "predictors")
 
 
 def effects(args: Namespace, options: EffectOptions) -> None:
@@ -192,12 +204,17 @@ def inspect(args: Namespace, options: InspectOptions) -> None:
 
 
 def study(args: Namespace, options: StudyOptions) -> None:
-    """Run a grid of data sets, conditions and seeds, and write its statistics."""
-    from ..train.study.file import Run, read_study
+    """Run a planned grid of data sets, conditions and seeds, or of models and analyses, and write its statistics."""
+    from ..train.study.file import Run, Study, read_study
 
-    runs = read_study(args.file).runs()
+    planned = read_study(args.file)
     if args.dry_run:
-        csv.writer(sys.stdout, delimiter="\t", lineterminator="\n").writerows([Run._fields, *runs])
+        rows = (
+            [Run._fields, *planned.runs()]
+            if isinstance(planned, Study)
+            else [("analysis", "name"), *planned.analyses()]
+        )
+        csv.writer(sys.stdout, delimiter="\t", lineterminator="\n").writerows(rows)
         return
     if args.output is None:
         raise InputError("Name the folder for the results with --output.")
@@ -205,9 +222,14 @@ def study(args: Namespace, options: StudyOptions) -> None:
     results = train.run_study(args.file, args.output, options=options)
     if results is None:
         return
+    log.info("The report is %s", results.report)
+    if isinstance(planned, Study):
+        _check_runs(results)
+
+
+def _check_runs(results: Any) -> None:
     if any("Too few" in note for note in results.contrasts.note):
         log.warning("Some contrasts have too few seeds to reach significance. contrasts.tsv marks them.")
-    log.info("The report is %s", results.report)
     failed = (results.runs.status != "done").sum()
     if failed:
         raise InputError(

@@ -71,6 +71,13 @@ def width(row: Row) -> int:
     return max(index for index, cell in enumerate(row, 1) if as_text(cell).strip())
 
 
+def holds_numbers(column: pd.Series, least_share: float) -> bool:
+    """Whether at least this share of the cells that are not missing look like numbers."""
+    cells = cells_as_text(column)
+    present = cells[~cells.str.lower().isin(MISSING)].str.replace(_THOUSANDS_SPACE, "", regex=True)
+    return bool(present.str.replace("−", "-").str.fullmatch(_NUMBER.pattern).mean() >= least_share)
+
+
 def numbers(column: pd.Series, decimal: str | None = None) -> pd.Series:
     """A column as floats, with NaN for `NA`, `.` and the like. Decimal commas are read where they are unambiguous."""
     codes, cells = pd.factorize(column.map(as_text))

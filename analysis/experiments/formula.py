@@ -58,6 +58,7 @@ class Formula:
     def __init__(self, text: str) -> None:
         if len(text) > MAX_LENGTH:
             raise InputError(f"The formula {text[:40]!r}… is longer than the limit of {MAX_LENGTH:,} characters.")
+        self.text = text
         self._steps = _Parser(text).steps
         self.regions = [step for step in self._steps if isinstance(step, Region)]
 

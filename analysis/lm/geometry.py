@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,11 @@ from .alignment import align
 from .scorer import Scorer
 
 COMPONENTS = 50
+
+
+class Attention(NamedTuple):
+    shares: np.ndarray  # [layers, distances]
+    uniform: np.ndarray  # [distances]: what they would be if each token attended equally to all that it sees
 
 
 def _token_rows(scorer: Scorer, texts: Sequence[str]) -> list[list[int]]:
@@ -58,8 +64,8 @@ def geometry(vectors: Mapping[str, np.ndarray], labels: Sequence[str]) -> tuple[
 
 
 @torch.inference_mode()
-def attention_by_distance(scorer: Scorer, texts: Sequence[str]) -> np.ndarray | None:
-    """[layers, distances]: the share of attention at each distance, over all heads and tokens of the texts.
+def attention_by_distance(scorer: Scorer, texts: Sequence[str]) -> Attention | None:
+    """The share of attention at each distance, over all heads and tokens of the texts.
 
     A model without attention weights, such as Mamba or RWKV, gives None.
     """
@@ -68,14 +74,16 @@ def attention_by_distance(scorer: Scorer, texts: Sequence[str]) -> np.ndarray | 
     size = min(scorer.sliding.window, 512)
     windows = [row[start : start + size] for row in _token_rows(scorer, texts) for start in range(0, len(row), size)]
     total = np.zeros((scorer.model.config.get_text_config().num_hidden_layers, max(map(len, windows))))
+    uniform = np.zeros(total.shape[1])
     with scorer.seeded("attention"):
         for ids in windows:
             index = np.arange(len(ids))
             distance = (index[:, None] - index).clip(min=0).ravel()  # later keys have no weight
+            uniform[: len(ids)] += np.cumsum(1 / (index[::-1] + 1))[::-1]  # Query q gives 1/(q + 1) to each distance.
             output = scorer.model.base_model(torch.tensor([ids], device=scorer.device), output_attentions=True)
             attentions = getattr(output, "attentions", None) or ()
             if len(attentions) != len(total) or any(weights is None or weights.ndim != 4 for weights in attentions):
                 return None
             for layer, weights in enumerate(attentions):
                 total[layer] += np.bincount(distance, weights[0].float().mean(0).cpu().ravel(), total.shape[1])
-    return total / total.sum(1, keepdims=True)
+    return Attention(total / total.sum(1, keepdims=True), uniform / uniform.sum())

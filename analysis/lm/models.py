@@ -13,11 +13,15 @@ from ...common.variants import Variant
 from ...memory import memory_kind
 from ..options import ScoringOptions
 from .model_traits import window_size
+from .reduction import Extras
 from .scorer import Scorer
 
 
 def scorers(
-    variants: Sequence[Variant], tokenizer: Name | Tokenizer | None, options: ScoringOptions, entropy: bool = False
+    variants: Sequence[Variant],
+    tokenizer: Name | Tokenizer | None,
+    options: ScoringOptions,
+    extras: Extras | None = None,
 ) -> Iterator[tuple[Variant, Scorer]]:
     """A scorer for each variant. Those of one model come together, so that it is loaded once and is alone in memory."""
     window = _shared_window(variants, options)
@@ -34,11 +38,11 @@ def scorers(
         for variant in group:
             context_words = options.context_words if variant.context_words is None else variant.context_words
             own = options.replace(revision=commit, window=variant.window or window, context_words=context_words)
-            yield variant, _scorer(variant, model, limiter, own, entropy)
+            yield variant, _scorer(variant, model, limiter, own, extras)
         del model, limiter
 
 
-def _scorer(variant: Variant, model: Any, limiter: Limiter, options: ScoringOptions, entropy: bool) -> Scorer:
+def _scorer(variant: Variant, model: Any, limiter: Limiter, options: ScoringOptions, extras: Extras | None) -> Scorer:
     described: dict[str, Any] = {"model": variant.name}
     if variant.label and variant.settings().keys() - {"label"}:
         described["source"] = variant.source
@@ -51,7 +55,7 @@ def _scorer(variant: Variant, model: Any, limiter: Limiter, options: ScoringOpti
         model = limiter.limited(variant, **fields)
     if had_limit or variant.memory_settings():
         described["memory"] = describe_memory(model)
-    return Scorer(model, limiter.tokenizer, options, entropy, variant.temperature, described)
+    return Scorer(model, limiter.tokenizer, options, extras, variant.temperature, described)
 
 
 def _loading_options(variant: Variant, options: ScoringOptions) -> ScoringOptions:

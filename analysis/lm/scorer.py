@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, chain, pairwise, zip_longest
 from typing import Any
@@ -15,21 +15,22 @@ from tqdm import tqdm
 
 from ...common.files import digest
 from ...common.hardware import fast_at_bf16, own_random_numbers
-from ...common.inference import batches_by_prefix, for_inference, may_replace_layers, sharing_prefixes
+from ...common.inference import batches_by_length, for_inference, may_replace_layers
 from ...common.loading import Model, Tokenizer, check_vocabulary, dtype_name
 from ...common.messages import log
+from ...common.prefixes import batches_by_prefix, once_per_prefix
 from ...errors import InputError
 from ...memory import abilities
 from ..options import ScoringOptions
-from .alignment import Aligned, align, word_initial_tokens
-from .model_traits import Noise, end_tokens, find_noise, require_causal, start_token, window_size
-from .scores import Masses, TextScores
+from .alignment import Aligned, align
+from .model_traits import Noise, find_noise, require_causal, start_token, window_size
+from .reduction import Extras, Reducer
+from .scores import Predictions, TextScores
 from .windows import Sliding, Window
 
 PROBE_SENTENCE = "The old man who had lived beside the river for years was never seen in the town again."
 PROBE = PROBE_SENTENCE.split()
 PROBE_SAMPLES = 16
-CPU_LOGITS_AT_ONCE = 2**19  # so that they stay in the cache
 
 Job = tuple[Window, TextScores]  # a window, and the scores that it belongs to
 
@@ -47,7 +48,7 @@ class Scorer:
         model: Model,
         tokenizer: Tokenizer,
         options: ScoringOptions,
-        entropy: bool = False,
+        extras: Extras | None = None,
         temperature: float | None = None,
         described: dict[str, Any] | None = None,
     ) -> None:
@@ -61,7 +62,6 @@ class Scorer:
         check_vocabulary(tokenizer.vocab_size, vocab_size)  # Added tokens may lie past it, if no text has one.
         self.tokenizer = tokenizer
         self.options = options
-        self.with_entropy = entropy
 
         window = window_size(config, options)
         stride = options.stride or max(1, window // 2)
@@ -78,15 +78,11 @@ class Scorer:
         self.batch_tokens = 2048 if model.device.type == "cpu" else 8192
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
-        # Which tokens of the vocabulary count toward each of the masses.
-        tokens = np.arange(vocab_size)
-        self.starts_with_space = np.isin(tokens, word_initial_tokens(tokenizer))
-        is_boundary = self.starts_with_space | np.isin(tokens, end_tokens(tokenizer))
-        exact = torch.promote_types(model.dtype, torch.float32)
-        self._is_boundary = torch.tensor(is_boundary, dtype=exact, device=self.device)
-        self._has_no_space = torch.tensor(~self.starts_with_space, dtype=exact, device=self.device)
+        head = model.get_output_embeddings().weight
+        self._reducer = Reducer(tokenizer, head, extras or Extras(), averages_entropies=options.convention == "paper")
+        self.starts_with_space = self._reducer.starts_with_space
 
-        is_known_architecture = may_replace_layers(model)
+        is_known_architecture = self._shares_prefixes = may_replace_layers(model)
         self.noise = Noise(present=abilities(config).is_sampled, differs_by_row=True)
         if not is_known_architecture and not self.noise.present:
             (probe,) = self._align([PROBE], None)
@@ -146,8 +142,9 @@ class Scorer:
         else:
             groups = [range(len(texts))]
             run = self._score_once
+        ranks = self._reducer.extras.next_tokens
         for group in groups:
-            scores = {i: TextScores(aligned[i], plans[i], self.samples, self.starts_with_space) for i in group}
+            scores = {i: TextScores(aligned[i], plans[i], self.samples, self.starts_with_space, ranks) for i in group}
             jobs = [[(window, scores[i]) for window in plans[i].windows] for i in group]
             for window in run(jobs):
                 if bar is not None:
@@ -158,7 +155,7 @@ class Scorer:
 
     @torch.inference_mode()
     def logits(self, ids: Tensor, keep: int) -> Tensor:
-        """The logits at the last `keep` positions."""
+        """The logits at the last `keep` positions, or with 0 at all."""
         options = {"logits_to_keep": keep} if self._keeps_logits else {}
         logits = self.model(input_ids=ids.contiguous().to(self.device), use_cache=False, **options).logits[:, -keep:]
         return logits if self._further_temperature == 1 else logits / self._further_temperature
@@ -181,20 +178,38 @@ class Scorer:
         return aligned
 
     def _score_once(self, texts: list[list[Job]]) -> Iterator[Window]:
-        """One pass over each window, in batches of windows that begin alike."""
+        """One pass over each window, in batches."""
         jobs = list(chain.from_iterable(texts))
         rows = [window.ids.tolist() for window, _ in jobs]
-        for indices in batches_by_prefix(rows, self.batch_tokens, self.options.batch_size):
-            batch = [jobs[index] for index in indices]
-            # Attention is causal, so padding on the right needs no mask.
-            ids = pad_sequence([torch.from_numpy(window.ids) for window, _ in batch], batch_first=True)
-            skipped = min(len(window.ids) - len(window.targets) for window, _ in batch)
-            with sharing_prefixes(self.model, [rows[index] for index in indices]):
-                batch_logits = self.logits(ids, ids.shape[1] - skipped)
-            for (window, scores), logits in zip(batch, batch_logits, strict=True):
-                unpadded = logits[: len(window.ids) - skipped]
-                self._record(window, scores, [unpadded[-len(window.targets) :]])
+        if self._shares_prefixes:
+            batches = batches_by_prefix(rows, self.batch_tokens, self.options.batch_size)
+        else:
+            batches = batches_by_length(list(map(len, rows)), self.batch_tokens, self.options.batch_size)
+        for indices in batches:
+            windows = [jobs[index][0] for index in indices]
+            made = self._predict_batch(windows)
+            ends = accumulate((len(window.targets) for window in windows), initial=0)
+            for index, (start, stop) in zip(indices, pairwise(ends), strict=True):
+                window, scores = jobs[index]
+                scores.record(window, made.part(slice(start, stop)))
                 yield window
+
+    def _predict_batch(self, windows: list[Window]) -> Predictions:
+        """The predictions of all the windows in turn. Attention is causal, so padding on the right needs no mask."""
+        ids = pad_sequence([torch.from_numpy(window.ids) for window in windows], batch_first=True)
+        predicts = np.zeros(ids.shape, bool)
+        for row, window in zip(predicts, windows, strict=True):
+            row[len(window.ids) - len(window.targets) : len(window.ids)] = True
+        if self._shares_prefixes:
+            token_rows = [window.ids.tolist() for window in windows]
+            with once_per_prefix(self.model, token_rows, np.flatnonzero(predicts)) as rows:
+                logits = self.logits(ids, keep=0)
+        else:
+            skipped = int(predicts.any(0).argmax())
+            logits = self.logits(ids, keep=ids.shape[1] - skipped)
+            rows = np.flatnonzero(predicts[:, skipped:])
+        targets = np.concatenate([window.targets for window in windows])
+        return self._reducer.reduce([logits.flatten(0, 1)], rows, targets, groups=1)
 
     def _score_sampled(self, texts: list[list[Job]]) -> Iterator[Window]:
         """A pass over each window for each noise sample. With one seed and one shape, the texts get the same noise."""
@@ -203,7 +218,10 @@ class Scorer:
             rows = sorted(window.ids.tolist() for window, _ in jobs)
             for window, scores in jobs:
                 with self.seeded(*rows):
-                    self._record(window, scores, self._sampled_logits(window, max(map(len, rows))))
+                    samples = self._sampled_logits(window, max(map(len, rows)))
+                    in_turn = np.arange(len(window.targets))
+                    made = self._reducer.reduce(samples, in_turn, window.targets, len(scores.group_sizes))
+                scores.record(window, made)
                 yield window
 
     def _sampled_logits(self, window: Window, padded_length: int) -> Iterator[Tensor]:
@@ -214,38 +232,6 @@ class Scorer:
         for done in range(0, self.samples, at_once):
             copies = min(at_once, self.samples - done)
             yield from self.logits(ids.expand(copies, -1), predictions + padding)[:, :predictions]
-
-    def _record(self, window: Window, scores: TextScores, samples: Iterable[Tensor]) -> None:
-        """Reduce each sample's logits, [predictions, vocabulary], to what the text keeps of them."""
-        targets = torch.from_numpy(window.targets).to(self.device)
-        groups = len(scores.group_sizes)
-        device = "cpu" if self.device.type == "mps" else self.device  # MPS has no float64.
-        sums = torch.zeros(len(Masses._fields), groups, len(targets), dtype=torch.float64, device=device)
-        entropy = _Entropy(self, len(targets)) if self.with_entropy else None
-        step = max(1, CPU_LOGITS_AT_ONCE // len(self._is_boundary)) if self.device.type == "cpu" else len(targets)
-
-        for sample, logits in enumerate(samples):
-            parts = []
-            for start in range(0, len(targets), step):
-                rows = slice(start, start + step)
-                part = logits[rows].to(self._is_boundary.dtype)
-                probabilities = part.softmax(-1)
-                # The target by its logarithm, since its probability can underflow in fp32.
-                # The softmax's normaliser follows from its largest term.
-                below_highest = part.gather(1, targets[rows, None])[:, 0] - part.amax(1)
-                log_target = below_highest + probabilities.amax(1).log()
-                boundary = probabilities @ self._is_boundary
-                no_space = probabilities @ self._has_no_space
-                parts.append(torch.stack([log_target, boundary, no_space]))
-                if entropy is not None:
-                    entropy.add(rows, probabilities)
-            masses = torch.cat(parts, 1).to(device).double()
-            masses[0].exp_()
-            sums[:, sample % groups] += masses
-
-        if not sums.isfinite().all():
-            raise InputError("The model's predictions are not finite.")
-        scores.record(window, Masses(*sums.cpu().numpy()), None if entropy is None else entropy.result())
 
     def _try_bf16(self, rounded_model: Model) -> None:
         """Switch to bf16 if, on a short sentence with the same noise, it rounds by under a quarter of the error."""
@@ -263,21 +249,3 @@ class Scorer:
         if squared_rounding < squared_error / 4**2:
             self.model = rounded_model
             self.dtype = torch.bfloat16
-
-
-class _Entropy:
-    """Ours is the entropy of the samples' mean distribution. The paper's is the mean of the samples' entropies."""
-
-    def __init__(self, scorer: Scorer, predictions: int) -> None:
-        self.as_paper = scorer.options.convention == "paper"
-        self.samples = scorer.samples
-        width = 1 if self.as_paper else len(scorer.starts_with_space)
-        self.mean = scorer._is_boundary.new_zeros(predictions, width)
-
-    def add(self, rows: slice, probabilities: Tensor) -> None:
-        value = torch.special.entr(probabilities).sum(1, keepdim=True) if self.as_paper else probabilities
-        self.mean[rows] += value / self.samples
-
-    def result(self) -> np.ndarray:
-        terms = self.mean if self.as_paper else torch.special.entr(self.mean)
-        return terms.sum(1).cpu().numpy()

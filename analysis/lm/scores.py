@@ -15,12 +15,14 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from ..jackknife import jackknife_error
 from .alignment import Aligned
 from .windows import Plan, Window
 
 GROUPS = 100  # Samples are pooled in this many groups, so that memory does not grow with their number.
 GROUP_TOKENS = 5_000_000  # A text of over 50,000 tokens has fewer groups, down to …
 FEWEST_GROUPS = 10
+NO_PREDICTION = -1  # an entry after the last prediction, which stays empty
 
 Shares: TypeAlias = sparse.csr_array  # [units, tokens]: how much of each token is each word's or region's
 
@@ -33,23 +35,37 @@ class Masses(NamedTuple):
     no_space: np.ndarray  # of any token that does not start with a space
 
 
+class Predictions(NamedTuple):
+    """What is kept of some predictions. The last three are empty or 0 unless they were asked for."""
+
+    sums: Masses  # each is [groups of samples, predictions]
+    entropy: np.ndarray
+    next_tokens: np.ndarray  # [predictions, ranks]: the likeliest
+    next_probabilities: np.ndarray
+
+    def part(self, which: slice) -> "Predictions":
+        sums = Masses(*(mass[:, which] for mass in self.sums))
+        return Predictions(sums, self.entropy[which], self.next_tokens[which], self.next_probabilities[which])
+
+
 class TextScores:
     """A text's predictions, which the scorer fills in. Surprisals come out in nats.
 
     Args:
         starts_with_space: whether each token of the vocabulary does.
+        ranks: how many of the likeliest next tokens are kept.
     """
 
-    def __init__(self, aligned: Aligned, plan: Plan, samples: int, starts_with_space: np.ndarray) -> None:
+    def __init__(self, aligned: Aligned, plan: Plan, samples: int, starts_with_space: np.ndarray, ranks: int) -> None:
         self.aligned = aligned
         self.prediction_of_token = plan.prediction_of_token
         tokens = len(aligned.ids)
         most_groups = np.clip(GROUP_TOKENS // max(tokens, 1), FEWEST_GROUPS, GROUPS)
         self.group_sizes = np.bincount(np.arange(samples) % most_groups)
-        self.sums = Masses(
-            *np.full((3, len(self.group_sizes), plan.predictions), np.nan)
-        )  # each is [groups, predictions]
-        self.entropy = np.full(plan.predictions, np.nan)
+        self.sums = Masses(*np.full((3, len(self.group_sizes), plan.predictions), np.nan))
+        self.next_tokens = np.zeros((plan.predictions + 1, ranks), int)
+        self.next_probabilities = np.full((plan.predictions + 1, ranks), np.nan)
+        self.entropy = np.full(plan.predictions + 1, np.nan)
 
         # B applies only at whitespace and at the text's two ends. A first token without a space takes `no_space`.
         has_space = starts_with_space[aligned.ids]
@@ -59,11 +75,12 @@ class TextScores:
         vocabulary_marks_spaces = starts_with_space.any()
         self.boundary_after = np.append(self.boundary_before[1:], vocabulary_marks_spaces)[:tokens]
 
-    def record(self, window: Window, sums: Masses, entropy: np.ndarray | None) -> None:
-        for mine, theirs in zip(self.sums, sums, strict=True):
+    def record(self, window: Window, made: Predictions) -> None:
+        for mine, theirs in zip(self.sums, made.sums, strict=True):
             mine[:, window.predictions] = theirs
-        if entropy is not None:
-            self.entropy[window.predictions] = entropy
+        self.entropy[window.predictions] = made.entropy
+        self.next_tokens[window.predictions] = made.next_tokens
+        self.next_probabilities[window.predictions] = made.next_probabilities
 
     def leave_unscored(self, is_unscored: np.ndarray) -> None:
         self.sums.target[:, self.prediction_of_token[is_unscored]] = np.nan
@@ -88,22 +105,32 @@ class TextScores:
     def word_bits(self, words: int, corrected: bool) -> np.ndarray:
         """Each word's surprisal in bits, which is NaN for a word without tokens."""
         shares = self.word_shares(words)
-        return np.where(shares.sum(1) > 0, self.surprisal(shares, corrected), np.nan) / np.log(2)
+        return _in_bits(self.surprisal(shares, corrected), shares)
+
+    def word_bit_replicates(self, words: int, corrected: bool) -> np.ndarray:
+        """[replicates, words]: `word_bits` without each of up to ten parts of the samples, for `jackknife_error`."""
+        shares = self.word_shares(words)
+        return _in_bits(self._replicates(shares, corrected, min(len(self.group_sizes), FEWEST_GROUPS)), shares)
 
     def standard_error(self, shares: Shares, corrected: bool) -> np.ndarray:
-        """The Monte Carlo error of `surprisal`, by the jackknife: how much it varies as each group is left out."""
-        groups = len(self.group_sizes)
-        if groups == 1:
+        """The Monte Carlo error of `surprisal`."""
+        if len(self.group_sizes) == 1:
             return np.full(shares.shape[0], np.nan)
+        return jackknife_error(self._replicates(shares, corrected, len(self.group_sizes)))
+
+    def _replicates(self, shares: Shares, corrected: bool, parts: int) -> np.ndarray:
+        """`surprisal`, as each part of the samples is left out in turn."""
         totals = [sums.sum(0) for sums in self.sums]
         estimates = []
-        for group, size in enumerate(self.group_sizes):
+        for part in range(parts):
+            left_out = slice(part, None, parts)
+            samples = self.group_sizes.sum() - self.group_sizes[left_out].sum()
             rest = (
-                np.maximum(total - sums[group], total * 1e-15) for total, sums in zip(totals, self.sums, strict=True)
+                np.maximum(total - sums[left_out].sum(0), total * 1e-15)
+                for total, sums in zip(totals, self.sums, strict=True)
             )
-            means = Masses(*(sums / (self.group_sizes.sum() - size) for sums in rest))
-            estimates.append(shares @ self._token_surprisal(means, corrected))
-        return np.std(estimates, 0) * np.sqrt(groups - 1)
+            estimates.append(shares @ self._token_surprisal(Masses(*(sums / samples for sums in rest)), corrected))
+        return np.array(estimates)
 
     def _token_surprisal(self, means: Masses, corrected: bool) -> np.ndarray:
         logs = Masses(*(np.log(mean.clip(np.finfo(float).tiny, 1)) for mean in means))
@@ -116,3 +143,7 @@ class TextScores:
             surprisal = np.maximum(surprisal, 0)  # Only rounding can make it negative.
             surprisal -= np.where(self.boundary_after, logs.boundary[after], 0)
         return surprisal + 0.0  # not −0.0
+
+
+def _in_bits(nats: np.ndarray, shares: Shares) -> np.ndarray:
+    return np.where(np.diff(shares.indptr) > 0, nats, np.nan) / np.log(2)

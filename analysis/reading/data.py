@@ -12,6 +12,7 @@ from ..lm.word_roles import checked_roles, named_roles, refuse_one_word_of_each_
 from ..lm.word_tables import WordColumns, rebuild
 from ..options import ReadingTimeOptions
 from . import units
+from .row_filter import meets
 from .stimuli import WordSource, all_rows, read_stimuli
 from .words import all_words, as_seen, describe_words, may_omit_a_sentence_end
 
@@ -30,6 +31,9 @@ class ReadingData:
         words: a row for each of those words in turn, with its predictors. Surprisals are added to it.
         word_of_row: for each row of the table, its word's index in `words`.
         surprisals: the names of the surprisals in `words`.
+        replicates: for a noisy model, [replicates, words]: its surprisals without each part of its samples.
+        meets: for each condition of `where`, whether each row does.
+        lagged_covariates: their names in `words`.
     """
 
     def __init__(self, source: Source, options: ReadingTimeOptions, needs_context: bool = True) -> None:
@@ -48,11 +52,20 @@ class ReadingData:
         self.times = {
             name: units.milliseconds(numbers(self.frame[name], options.decimal), options) for name in time_columns
         }
+        self.meets = {text: meets(text, self.table, self.frame, options.decimal) for text in options.where}
         self._read_participants(columns)
         self._read_texts(columns, needs_context)
         self.words = describe_words(as_seen(self.texts), self._frequencies())
         self._say_what_was_read(columns)
 
+        self.lagged_covariates = [f"covariate_{name}" for name in options.lagged_covariate]
+        for name, column in zip(options.lagged_covariate, self.lagged_covariates, strict=True):
+            self.words[column] = self._word_values(name)[self.words.index]
+        for name in (*options.covariate, *options.lagged_covariate):
+            if self.table.column_if_any(name) in self.times:
+                raise InputError(f"Column {name!r} holds the times that are fitted, so it cannot be a covariate.")
+
+        self.replicates: dict[str, np.ndarray] = {}
         self.surprisals: list[str] = []
         for name in options.surprisal_column:
             self.add_surprisal(name, units.bits(name, self._word_values(name), self._stated_units(name), options))
@@ -92,7 +105,8 @@ class ReadingData:
             self._sources.append(stimuli.source)
         self._sources.append(WordSource(self.table, self.frame, self.word_of_row))
 
-        if columns.participant is None and len(set(self.word_of_row)) < len(self.word_of_row):
+        wanted = self.word_of_row[np.all([np.ones(len(self.frame), bool), *self.meets.values()], axis=0)]
+        if columns.participant is None and len(set(wanted)) < len(wanted):
             remedy = f"Name the column of their readers with {option('participant_column')}."
             raise InputError(f"Some words have several rows. {remedy}")
         needs_sentences = self.has_participants or options.exclude_sentence_edges or options.convention == "paper"

@@ -26,22 +26,29 @@ AXES = {
     "context_words": "words of context",
 }
 FIT = "ΔLL per word, with its 95% interval"
+CHOSEN = "chosen inside the training folds"
 
 
-def save_fit_figure(results: pd.DataFrame, variants: Mapping[str, Variant], path: str | Path) -> None:
+def save_fit_figure(
+    results: pd.DataFrame, selection: pd.DataFrame, variants: Mapping[str, Variant], path: str | Path
+) -> None:
     """A panel for each time column: a curve if the models sweep one setting, and otherwise a point for each."""
     swept = swept_setting(variants)
     columns = dict(list(results.groupby("time_column", sort=False)))
-    height = 3.2 if swept else 1.0 + 0.3 * results.model.nunique()
-    with figure_file(path, (5.2 * len(columns), height)) as figure:
+    height = 3.4 if swept else 1.0 + 0.24 * (len(results) + len(selection)) / len(columns)
+    with figure_file(path, ((5.2 if swept else 6.2) * len(columns), height)) as figure:
         panels = figure.subplots(1, len(columns), squeeze=False)[0]
         for panel, (column, rows) in zip(panels, columns.items(), strict=True):
+            chosen = selection[selection.time_column == column]
             if swept:
                 _plot_sweep(panel, rows.set_index("model"), variants, swept)
+                _plot_choice(panel, chosen.iloc[-1:])
             else:
-                _plot_points(panel, rows)
+                _plot_points(panel, rows, chosen)
             if len(columns) > 1:
                 panel.set_title(column)
+        if swept:
+            figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper left")
 
 
 def swept_setting(variants: Mapping[str, Variant]) -> str | None:
@@ -77,13 +84,29 @@ def _plot_sweep(panel: Any, rows: pd.DataFrame, variants: Mapping[str, Variant],
     if len(values) <= 12:
         panel.set_xticks(values, [f"{value:g}" for value in values])
     panel.set(xlabel=AXES[swept], ylabel=FIT)
-    panel.legend(loc="lower left", bbox_to_anchor=(0, 1.08 if len(panel.figure.axes) > 1 else 1))
 
 
-def _plot_points(panel: Any, rows: pd.DataFrame) -> None:
-    places = np.arange(len(rows))
+def _plot_choice(panel: Any, chosen: pd.DataFrame) -> None:
+    """Beside a curve, whose peak flatters: the gain of a model that is chosen without seeing the rows it predicts."""
+    for row in chosen.itertuples():
+        margins = [[row.delta_ll - row.delta_ll_low], [row.delta_ll_high - row.delta_ll]]
+        style = {"fmt": "D", "color": "black", "markersize": 4, "elinewidth": 1, "clip_on": False}
+        right_of_the_axes = panel.get_yaxis_transform()
+        panel.errorbar(1.04, row.delta_ll, margins, transform=right_of_the_axes, label=CHOSEN, **style)
+
+
+def _plot_points(panel: Any, rows: pd.DataFrame, chosen: pd.DataFrame) -> None:
+    names = short_names(list(rows.model))
     panel.axvline(0, color="0.8", linewidth=0.8)
-    panel.hlines(places, rows.delta_ll_low, rows.delta_ll_high, color=COLOURS[0])
-    panel.plot(rows.delta_ll, places, "o", color=COLOURS[0])
-    panel.set_yticks(places, short_names(list(rows.model)))
-    panel.set(xlabel=FIT, ylim=(len(rows) - 0.5, -0.5))
+    _plot_intervals(panel, rows, first=0, marker="o", colour=COLOURS[0])
+    if len(rows) > 2 and len(chosen):
+        _plot_intervals(panel, chosen, first=len(rows), marker="D", colour="black")
+        names += [f"chosen among {short(among)}" for among in chosen.among]
+    panel.set_yticks(range(len(names)), names)
+    panel.set(xlabel=FIT, ylim=(len(names) - 0.5, -0.5))
+
+
+def _plot_intervals(panel: Any, rows: pd.DataFrame, first: int, marker: str, colour: str) -> None:
+    places = first + np.arange(len(rows))
+    panel.hlines(places, rows.delta_ll_low, rows.delta_ll_high, color=colour, linewidth=1)
+    panel.plot(rows.delta_ll, places, marker, color=colour, markersize=4)

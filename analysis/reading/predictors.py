@@ -6,11 +6,15 @@ import numpy as np
 import pandas as pd
 from pandas.api.typing import DataFrameGroupBy
 
+from ...common.messages import log
 from ...errors import InputError
+from ...tabular.cells import MISSING, cells_as_text, holds_numbers, numbers
 from . import paper_exclusions
 from .data import ReadingData
 from .paper_exclusions import Exclusion
 from .words import all_words
+
+MOST_CATEGORIES = 100
 
 
 class Predictors:
@@ -31,7 +35,7 @@ class Predictors:
             self._before_lags += paper_exclusions.before_lags(
                 reading.table, reading.frame, words, times, reading.options
             )
-        self.baseline = self._baseline()
+        self.baseline = pd.concat([self._baseline(), *map(self._covariate, reading.options.covariate)], axis=1)
         self.surprisals: dict[str, pd.DataFrame] = {}
 
     def add_surprisals(self) -> None:
@@ -39,6 +43,12 @@ class Predictors:
         self.surprisals = {
             name: self._lagged(self.reading.words, [f"surprisal_{name}"]) for name in self.reading.surprisals
         }
+
+    def replicates(self, name: str) -> Iterator[pd.DataFrame]:
+        """A noisy model's predictors without each part of its samples. Another model has none."""
+        words = self.reading.words
+        for bits in self.reading.replicates.get(name, ()):
+            yield self._lagged(words.assign(replicate=bits[words.index]), ["replicate"])
 
     def all(self) -> pd.DataFrame:
         return pd.concat([self.baseline, *self.surprisals.values()], axis=1)
@@ -48,6 +58,8 @@ class Predictors:
         reading = self.reading
         options = reading.options
         yield from self._before_lags
+        for condition, is_met in reading.meets.items():
+            yield Exclusion(f"not {condition}", ~is_met)
         yield Exclusion("no time", np.isnan(times))
         if reading.log_times or (options.time_unit != "other" and not options.keep_zero_times):
             yield Exclusion("time of 0 or less", times <= 0)
@@ -68,11 +80,27 @@ class Predictors:
 
     def _baseline(self) -> pd.DataFrame:
         words = self.reading.words
+        names = ["length", "frequency", *self.reading.lagged_covariates]
         if self.reading.has_participants:
-            lagged = self._lagged(words, ["length", "frequency"])
-            return lagged.assign(sentence_position=self.reading.by_row(words.sentence_position))
+            return self._lagged(words, names).assign(sentence_position=self.reading.by_row(words.sentence_position))
         words = words.assign(length_by_frequency=words.length * words.frequency)
-        return self._lagged(words, ["length", "frequency", "length_by_frequency"])
+        return self._lagged(words, [*names, "length_by_frequency"])
+
+    def _covariate(self, name: str) -> pd.DataFrame:
+        """Numbers as they are, or a column of 0 and 1 for each category but the first."""
+        reading = self.reading
+        column = reading.frame[reading.table.column(name)].reset_index(drop=True)
+        if holds_numbers(column, least_share=0.5):  # Then a stray word is an error, and not a category.
+            log.info("The covariate %s holds numbers.", name)
+            return numbers(column, reading.options.decimal).to_frame(f"covariate_{name}")
+        cells = cells_as_text(column)
+        cells = cells.mask(cells.str.lower().isin(set(MISSING) - {"none", "."}))  # Those two may name a category.
+        if not 2 <= cells.nunique() <= MOST_CATEGORIES:
+            raise InputError(
+                f"A covariate has 2 to {MOST_CATEGORIES} categories, and {name!r} has {cells.nunique():,}."
+            )
+        log.info("The covariate %s holds %d categories.", name, cells.nunique())
+        return pd.get_dummies(cells, f"covariate_{name}", drop_first=True, dtype=float).mask(cells.isna(), axis=0)
 
     def _lagged(self, words: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
         """Our lags stay inside a text, and come before any exclusion."""

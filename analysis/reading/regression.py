@@ -13,24 +13,38 @@ class Estimate(NamedTuple):
     mean: float
     low: float  # of the 95% interval
     high: float
-    p_greater: float  # one-sided, against a mean of 0 or less
     p_two_sided: float
 
 
-def clustered_mean(values: np.ndarray, units: np.ndarray) -> Estimate:
+class CrossValidation(NamedTuple):
+    """Gaussian log-likelihoods under the fits that each leave out one fold."""
+
+    held_out: np.ndarray  # of each row, under the fit without its fold, given the fitted intercepts
+    training: np.ndarray  # for each fold, of the rows that the fit has seen, up to a constant
+
+
+def clustered_mean(values: np.ndarray, units: np.ndarray, variance_factor: float = 1) -> Estimate:
     """The mean over rows, with the error that comes from the units. With a row a unit this is the t test."""
     mean = values.mean()
     count = units.max() + 1
-    error = np.sqrt((np.bincount(units, values - mean) ** 2).sum() * count / (count - 1)) / len(values)
+    error = np.sqrt((np.bincount(units, values - mean) ** 2).sum() * variance_factor * count / (count - 1)) / len(
+        values
+    )
     t = mean / error if error else 0.0
     margin = error * stats.t.ppf(0.975, count - 1)
-    return Estimate(mean, mean - margin, mean + margin, stats.t.sf(t, count - 1), 2 * stats.t.sf(abs(t), count - 1))
+    return Estimate(mean, mean - margin, mean + margin, 2 * stats.t.sf(abs(t), count - 1))
 
 
 class Regression:
-    """Least squares, with a random intercept for each participant if there are several."""
+    """Least squares, with a random intercept for each participant if there are several.
 
-    def __init__(self, predictors: np.ndarray, times: np.ndarray, participants: np.ndarray) -> None:
+    Args:
+        ratio: the intercepts' variance over the residual variance, if it need not be estimated.
+    """
+
+    def __init__(
+        self, predictors: np.ndarray, times: np.ndarray, participants: np.ndarray, ratio: float | None = None
+    ) -> None:
         spread = predictors.std(0)
         self.varies = spread > 1e-12
         self.scales = spread[self.varies]
@@ -38,10 +52,12 @@ class Regression:
         self.data = np.column_stack([np.ones(len(times)), standard, times - times.mean()])  # [X, y]
         self.participants = participants
         self.members = sparse.csc_array((np.ones(len(times)), (participants, np.arange(len(times)))))
-        self.ratio = self._variance_ratio() if participants.max() > 0 else 0.0
+        if ratio is None:
+            ratio = self._variance_ratio() if participants.max() > 0 else 0.0
+        self.ratio = ratio
 
     def _variance_ratio(self) -> float:
-        """The intercepts' variance over the residual variance. It only sets their shrinkage, so all folds share it."""
+        """It only sets the intercepts' shrinkage, so all folds share it."""
         x = self.data[:, :-1]
         y = self.data[:, -1]
         weights, basis = np.linalg.eigh(x.T @ x)
@@ -51,14 +67,12 @@ class Regression:
             model = MixedLM(y / y.std(), independent, self.participants)
             return float(np.asarray(model.fit(reml=False, method="powell").cov_re_unscaled)[0, 0])
 
-    def held_out_likelihood(self, folds: np.ndarray) -> np.ndarray:
-        """Each row's Gaussian log-likelihood under the fit to the other folds, given the fitted intercepts.
-
-        A fit needs only sums of products, so each fold's are those of all rows minus those of its own.
-        """
+    def cross_validate(self, folds: np.ndarray) -> CrossValidation:
+        """A fit needs only sums of products, so each fold's are those of all rows minus those of its own."""
         gram = self.data.T @ self.data
         sums = self.members @ self.data
         likelihood = np.empty(len(folds))
+        training = np.empty(folds.max() + 1)
         for fold in range(folds.max() + 1):
             rows = np.flatnonzero(folds == fold)
             test = self.data[rows]
@@ -70,7 +84,8 @@ class Regression:
             variance = residual @ products @ residual / totals[:, 0].sum()
             errors = test @ residual - (shrinkage * (totals @ residual))[self.participants[rows]]
             likelihood[rows] = -(errors**2 / variance + np.log(2 * np.pi * variance)) / 2
-        return likelihood
+            training[fold] = -(totals[:, 0].sum() * np.log(variance) + np.log1p(self.ratio * totals[:, 0]).sum()) / 2
+        return CrossValidation(likelihood, training)
 
     def slopes(self, count: int, units: np.ndarray) -> tuple[np.ndarray, float]:
         """The slopes of the last `count` predictors on all rows, and the standard error of their sum."""

@@ -8,10 +8,8 @@ import regex
 
 from ...tabular.cells import visible
 from ..lm.word_tables import OMITTED
+from ..sentence_ends import has_capitals, sentence_ends, starts_in_lower_case
 
-_FINAL_MARK = regex.compile(r"""[.!?。！？]["'\p{Pe}\p{Pf}]*$""")
-_ABBREVIATION = regex.compile(r"\p{P}*(Mr|Mrs|Ms|Dr|St|Prof|(?!I)\p{Lu}|(\p{L}\.)+\p{L})\.")  # a title, J., U.S., e.g.
-_LOWER_CASE = regex.compile(r"\p{P}*\p{Ll}")
 _PUNCTUATED = regex.compile(r"^\p{P}|\p{P}$")
 _CHARACTER = regex.compile(r"\X")  # as a reader counts them
 
@@ -34,7 +32,7 @@ def describe_words(texts: list[list[str]], frequencies: np.ndarray) -> pd.DataFr
             "length": [len(_CHARACTER.findall(word)) for word in words],
             "frequency": np.where(words == OMITTED, np.nan, frequencies),  # so that no lag crosses an omitted word
             "punctuated": [bool(_PUNCTUATED.search(word)) for word in words],
-            "ends": [ends for text in texts for ends in _sentence_ends(text)],
+            "ends": [ends for text in texts for ends in sentence_ends(text)],
         }
     )
     frame = frame[frame.length > 0]
@@ -48,20 +46,5 @@ def describe_words(texts: list[list[str]], frequencies: np.ndarray) -> pd.DataFr
 def may_omit_a_sentence_end(words: list[str]) -> bool:
     """Only one omitted word before a word in lower case, in a text with capitals, surely ends no sentence."""
     after_gaps = [following for word, following in pairwise(words) if word == OMITTED]
-    has_capitals = _has_capitals(words)
-    return any(not has_capitals or not _LOWER_CASE.match(word) for word in after_gaps)
-
-
-def _has_capitals(words: list[str]) -> bool:
-    return any(word != word.lower() for word in words)
-
-
-def _sentence_ends(words: list[str]) -> list[bool]:
-    """Whether each word ends a sentence. In a text with capitals, the next must not start in lower case."""
-    has_capitals = _has_capitals(words)
-    ends = []
-    for word, following in pairwise([*words, ""]):
-        has_final_mark = bool(_FINAL_MARK.search(word)) and not _ABBREVIATION.fullmatch(word)
-        goes_on = has_capitals and bool(_LOWER_CASE.match(following))
-        ends.append(has_final_mark and not goes_on)
-    return ends
+    case_tells = has_capitals(words)
+    return any(not case_tells or not starts_in_lower_case(word) for word in after_gaps)

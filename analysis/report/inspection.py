@@ -13,6 +13,7 @@ from ...common.variants import Variant, as_variants
 from ...configuration import TCAConfig
 from ...errors import InputError, option
 from ...tabular.texts import read_texts
+from ..figures import FORMATS
 from ..options import LANGUAGE_MODEL_OPTIONS, InspectOptions
 from .classifiers import add_classifiers
 from .language_models import add_language_models
@@ -24,7 +25,7 @@ SAMPLE = (
     "heard the door. The horse raced past the barn fell."
 )
 TITLE = "Model inspection"
-FILES = (  # beside the page, as .tsv or .png
+FILES = (  # beside the page, as tables or figures
     *("decay", "precision", "attention", "locality", "surprisal", "geometry", "pca", "method"),
     *("layers", "metrics", "reliability"),
 )
@@ -86,6 +87,6 @@ def _check_folder(folder: Path) -> None:
     check_output(page, [])
     if page.exists() and f"<title>{TITLE}</title>".encode() in page.read_bytes():
         return
-    for path in (page, *(folder / f"{name}{suffix}" for name in FILES for suffix in (".tsv", ".png"))):
+    for path in (page, *(folder / f"{name}.{suffix}" for name in FILES for suffix in ("tsv", *FORMATS))):
         if path.exists():
             raise InputError(f"The report would replace {path}. Choose another folder.")

@@ -1,6 +1,7 @@
 """The sections of `inspect` on language models: their memory, attention, surprisal and geometry."""
 
 from collections.abc import Mapping
+from itertools import cycle
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,8 @@ from ...memory import abilities, forgetting_curve
 from ...tabular.cells import cells_as_text
 from ...tabular.column_names import LABEL, PROMPT
 from ...tabular.reader import open_table
-from ..lm.geometry import attention_by_distance, geometry, prediction_vectors
+from ..figures import MARKERS
+from ..lm.geometry import Attention, attention_by_distance, geometry, prediction_vectors
 from ..lm.models import say_method, scorers
 from ..options import InspectOptions
 from .page import Report
@@ -87,13 +89,20 @@ def add_language_models(report: Report, variants: list[Variant], texts: list[str
     report.table("method", pd.DataFrame(methods).dropna(axis=1, how="all"))
 
 
-def _locality(report: Report, attention: Mapping[str, np.ndarray]) -> None:
+def _locality(report: Report, attention: Mapping[str, Attention]) -> None:
     report.section("Attention locality", "The share of attention at each distance, and the mean attended distance.")
-    _layer_curves(report, "attention", attention, "share")
-    reach = {name: shares @ np.arange(shares.shape[1]) for name, shares in attention.items()}
+    shares = {name: own.shares for name, own in attention.items()}
+    uniform = {name: own.uniform for name, own in attention.items()}
+    _layer_curves(report, "attention", shares, "share", uniform)
+    reach = {name: _mean_distance(own) for name, own in shares.items()}
     report.table("locality", _long(reach, "layer", "mean_distance"), show=False)
     side_by_side = pd.DataFrame.from_dict(reach, orient="index").add_prefix("layer ")
+    side_by_side.insert(0, "if uniform", [_mean_distance(own) for own in uniform.values()])
     report.table(None, side_by_side.reset_index(names="model"))
+
+
+def _mean_distance(shares: np.ndarray) -> np.ndarray:
+    return shares @ np.arange(shares.shape[-1])
 
 
 def decay_maps(report: Report, decay: Mapping[str, np.ndarray]) -> None:
@@ -107,15 +116,23 @@ def decay_maps(report: Report, decay: Mapping[str, np.ndarray]) -> None:
         axes[0].figure.colorbar(image, ax=list(axes), label="θ")
 
 
-def _layer_curves(report: Report, name: str, curves: Mapping[str, np.ndarray], quantity: str) -> None:
+def _layer_curves(
+    report: Report,
+    name: str,
+    curves: Mapping[str, np.ndarray],
+    quantity: str,
+    uniform: Mapping[str, np.ndarray] | None = None,
+) -> None:
     from matplotlib import colormaps
 
     report.table(name, _long(curves, "layer", "distance", quantity), show=False)
     with report.panels(name, list(curves), sharey=True) as axes:
-        for panel, layers in zip(axes, curves.values(), strict=True):
+        for panel, (model, layers) in zip(axes, curves.items(), strict=True):
             for layer, curve in enumerate(layers):
                 label = f"layer {layer}" if layer in (0, len(layers) - 1) else None
                 panel.plot(np.log10(curve.clip(min=1e-8)), color=colormaps["viridis"](layer / len(layers)), label=label)
+            if uniform:
+                panel.plot(np.log10(uniform[model]), "--", color="black", linewidth=1, label="uniform attention")
             panel.set(xlabel="distance in tokens", ylabel=f"log₁₀ {quantity}")
             panel.set_xscale("symlog", linthresh=1, linscale=0.3)
             panel.xaxis.set_major_formatter("{x:g}")
@@ -134,7 +151,7 @@ def _geometry(report: Report, vectors: Mapping[str, np.ndarray], labels: list[st
     report.table("pca", points, show=False)
     with report.panels("pca", list(vectors), sharex=True, sharey=True) as axes:
         for panel, (_, model) in zip(axes, points.groupby("model", sort=False), strict=True):
-            for label, group in model.groupby("label"):
-                panel.scatter(group.pc1, group.pc2, s=6, alpha=0.6, label=label)
+            for marker, (label, group) in zip(cycle(MARKERS), model.groupby("label")):
+                panel.scatter(group.pc1, group.pc2, s=6, alpha=0.6, marker=marker, linewidths=0, label=label)
             panel.set(xlabel="component 1", ylabel="component 2")
         axes[0].legend()

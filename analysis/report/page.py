@@ -3,6 +3,8 @@
 import base64
 import io
 import math
+import re
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +17,11 @@ import pandas as pd
 from ...common.files import atomic, check_output, write_text
 from ...tabular.markup import shown
 from ...tabular.writer import write_table
-from ..figures import STYLE
+from ..figures import DOTS_AN_INCH, FORMATS, rendered, short_names, styled_figure
+
+PIXELS_AN_INCH = 96
+TITLE_WIDTH = 42  # characters
+MOST_UNFOLDED_ROWS = 15
 
 
 class Report:
@@ -30,6 +36,17 @@ class Report:
     def note(self, text: str) -> None:
         self.blocks.append({"kind": "note", "text": text})
 
+    def plan(self, text: str) -> None:
+        if text:
+            self.section("Plan")
+            for paragraph in text.split("\n\n"):
+                self.note(paragraph)
+
+    def folded_table(self, caption: str, table: pd.DataFrame) -> None:
+        """A table that the reader opens, unless it is short."""
+        self.table(None, table)
+        self.blocks[-1] |= {"caption": caption, "is_open": len(table) <= MOST_UNFOLDED_ROWS}
+
     def table(self, name: str | None, table: pd.DataFrame, show: bool = True) -> None:
         if name:
             self.files[f"{name}.tsv"] = table
@@ -43,24 +60,24 @@ class Report:
         self, name: str, titles: Sequence[str], size: tuple[float, float] = (3.4, 2.7), **shared: Any
     ) -> Iterator[Any]:
         """The axes of a figure with a panel for each title. The figure joins the report when the block ends."""
-        import matplotlib
-        from matplotlib.figure import Figure
-
         columns = min(len(titles), max(1, int(10.5 // size[0])))
         rows = math.ceil(len(titles) / columns)
-        with matplotlib.rc_context(STYLE):
-            figure = Figure((size[0] * columns + 0.4, size[1] * rows), layout="constrained")
+        with styled_figure((size[0] * columns + 0.4, size[1] * rows)) as figure:
             axes = figure.subplots(rows, columns, squeeze=False, **shared).ravel()
-            for panel, title in zip(axes, titles, strict=False):
-                panel.set_title(title if len(title) < 44 else f"…{title[-42:]}", fontsize=9)
+            for panel, title in zip(axes, short_names(list(titles)), strict=False):
+                panel.set_title(textwrap.fill(re.sub(", ?", ", ", title), TITLE_WIDTH), fontsize=9)
             for spare in axes[len(titles) :]:
                 spare.remove()
             yield axes[: len(titles)]
-            image = io.BytesIO()
-            figure.savefig(image, format="png", dpi=150)
-        self.files[f"{name}.png"] = image.getvalue()
-        encoded = base64.b64encode(image.getvalue()).decode()
-        self.blocks.append({"kind": "figure", "name": name, "image": encoded, "width": figure.get_figwidth() * 96})
+            contents = {kind: rendered(figure, kind) for kind in FORMATS}
+        self.files |= {f"{name}.{kind}": content for kind, content in contents.items()}
+        self.image(name, contents["png"])
+
+    def image(self, name: str, png: bytes) -> None:
+        from PIL import Image
+
+        width = Image.open(io.BytesIO(png)).width * PIXELS_AN_INCH / DOTS_AN_INCH
+        self.blocks.append({"kind": "figure", "name": name, "image": base64.b64encode(png).decode(), "width": width})
 
     def coloured(self, caption: str, pieces: Iterable[str], shades: Iterable[float], tips: Iterable[str]) -> None:
         """Words or tokens, each shaded from 0 to 1, with a tip that shows on hover."""

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ...tabular.markup import latex_table, markdown_table
+from ..figures import COLOURS
 from ..significance import ALPHA
 from .language_models import decay_maps
 from .page import Report
@@ -21,10 +22,12 @@ def write_study_report(
     metrics: Sequence[str],
     decay: Mapping[Any, list[list[float]]],
     test: str,
+    plan: str,
     inputs: Sequence[str | Path],
 ) -> Path:
     """Write the report and its tables. `decay` has θ for each (data set, condition, seed) that has one."""
     report = Report("Study results")
+    report.plan(plan)
     done = runs[runs.status == "done"]
     report.table("runs", runs, show=False)
     report.table("contrasts", contrasts, show=False)
@@ -71,7 +74,7 @@ def _plot_seeds(report: Report, name: str, runs: pd.DataFrame, metric: str) -> N
             order = rows.condition.unique()
             scores = rows.pivot(index="condition", columns="seed", values=metric).loc[order].astype(float)
             panel.plot(scores.to_numpy(), ".-", color="0.75", linewidth=0.6)
-            panel.plot(scores.mean(axis=1).to_numpy(), "o", color="C0")
+            panel.plot(scores.mean(axis=1).to_numpy(), "o", color=COLOURS[0])
             panel.set_xticks(
                 range(len(order)), [name.replace("penalty-", "λ = ") for name in order], rotation=35, ha="right"
             )
@@ -84,9 +87,13 @@ def _plot_contrasts(report: Report, name: str, contrasts: pd.DataFrame) -> None:
         for panel, rows in zip(axes, datasets.values(), strict=True):
             places = np.arange(len(rows))
             panel.axvline(0, color="0.75", linewidth=0.8)
-            panel.hlines(places, rows.low, rows.high, color="C0")
+            panel.hlines(places, rows.low, rows.high, color=COLOURS[0])
             panel.scatter(
-                rows.difference, places, c=np.where(rows.p_holm < ALPHA, "C0", "w"), edgecolors="C0", zorder=3
+                rows.difference,
+                places,
+                c=np.where(rows.p_holm < ALPHA, COLOURS[0], "w"),
+                edgecolors=COLOURS[0],
+                zorder=3,
             )
             panel.set_yticks(places, rows.treatment + " − " + rows.control)
             panel.set(xlabel=f"difference in {rows.metric.iloc[0]}", ylim=(len(rows) - 0.5, -0.5))

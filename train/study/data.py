@@ -1,21 +1,16 @@
 """One data set of a study, read once for all its runs, and how each of those runs is done."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from transformers import AutoModel
 
-from ...analysis.options import ReadingTimeOptions
-from ...analysis.reading.data import ReadingData
-from ...analysis.reading.predictors import Predictors
-from ...common.files import digest, read_json
+from ...common.files import read_json
 from ...common.loading import load_config, load_model
-from ...common.options import Options, keyword_of
+from ...common.options import keyword_of
 from ...common.variants import Variant
-from ...errors import IdleOption, InputError
+from ...errors import InputError
 from ...memory import abilities
 from ..classifier import recipe as classifier_recipe
 from ..classifier import training as classifier_training
@@ -30,42 +25,11 @@ from ..lm.options import LMOptions
 from ..recipe import Recipe, settings_identity
 from ..results import Metrics
 from ..run_folder import SOURCE
+from .analyses import analysis_metrics, read_analyses
 from .file import CONTROL, Run, Study, cache_folder, located
+from .settings import skipping_idle
 
 _TIMING = ("runtime", "per_second", "preparation_time")
-AnyOptions = TypeVar("AnyOptions", bound=Options)
-Result = TypeVar("Result")
-
-
-@dataclass
-class Applied(Generic[AnyOptions, Result]):
-    options: AnyOptions  # without those that did not apply
-    result: Result
-    idle: dict[str, IdleOption]  # by keyword
-
-
-def _skipping_idle(
-    options: AnyOptions, excused: Collection[str], use: Callable[[AnyOptions], Result]
-) -> Applied[AnyOptions, Result]:
-    """Use options, and leave out each excused one that turns out not to apply."""
-    idle: dict[str, IdleOption] = {}
-    while True:
-        try:
-            return Applied(options, use(options), idle)
-        except IdleOption as error:
-            if error.keyword not in excused or error.keyword in idle:
-                raise
-            idle[error.keyword] = error
-            options = options.replace(**{error.keyword: getattr(type(options)(), error.keyword)})
-
-
-@dataclass
-class Corpus:
-    """A table of reading times that each language model is fitted to."""
-
-    data: str
-    options: ReadingTimeOptions
-    identity: dict[str, Any]
 
 
 class StudyData:
@@ -91,20 +55,20 @@ class StudyData:
         given = (LMOptions if study.task == "lm" else ClassifierOptions).parse(settings)
 
         options = given.replace(min_rows=1) if is_format_1 else given
-        applied = _skipping_idle(
+        applied = skipping_idle(
             options, {*written, "min_rows"} if is_format_1 else shared.keys() - own.keys(), self._open
         )
         self.options = applied.options
         self.data = applied.result
         self.idle = applied.idle
-        self.corpora = {
-            corpus: _read_corpus(located(entry, base), is_format_1) for corpus, entry in study.reading_times.items()
-        }
+        self.analyses = read_analyses(study, base, is_format_1)
         self.identity: dict[str, Any] = {
             "records": self.data.identity,
             "settings": _locked_settings(given, written),
-            "reading_times": {name: corpus.identity for name, corpus in self.corpora.items()},
+            "reading_times": {},
         }
+        for entry in self.analyses:
+            self.identity.setdefault(entry.kind, {})[entry.name] = entry.identity
         recipe: Recipe = self.data.recipe
         if recipe.start is not None:
             self.identity[SOURCE] = recipe.start.fingerprint()
@@ -165,8 +129,6 @@ class StudyData:
             )
 
     def _train_lm(self, data: LMData, options: Any, run: Run, study_folder: Path) -> dict[str, Any]:
-        from ...analysis.reading.fit import reading_times
-
         condition = self.study.lm_conditions().get(run.condition)
         has_no_decay = options.noise is False if condition is None else condition.variant.memory not in (None, "noisy")
         if has_no_decay:  # The shared setting is for the other conditions.
@@ -180,11 +142,7 @@ class StudyData:
         else:
             metrics |= {name: None for name in metrics if name.startswith(("decay_", "precision_"))}
         scored = Variant(saved) if condition is None else condition.scored(saved)
-        for name, corpus in self.corpora.items():
-            fits = reading_times(scored, corpus.data, options=corpus.options).results
-            for fit in fits.itertuples():
-                suffix = f"_{fit.time_column}" if len(fits) > 1 else ""
-                metrics[f"delta_ll_{name}{suffix}"] = fit.delta_ll
+        metrics |= analysis_metrics(self.analyses, scored)
         return kept
 
 
@@ -217,18 +175,3 @@ def _locked_settings(given: LMOptions | ClassifierOptions, written: dict[str, An
     if "min_rows" in given.chosen():
         locked["min_rows"] = given.min_rows
     return locked
-
-
-def _read_corpus(entry: dict[str, Any], is_format_1: bool) -> Corpus:
-    given = ReadingTimeOptions.parse({name: value for name, value in entry.items() if name != "data"})
-    applied = _skipping_idle(given, entry if is_format_1 else (), lambda options: ReadingData(entry["data"], options))
-    reading = applied.result
-    Predictors(reading)  # A fault in these must show before any model is trained.
-    records = [
-        reading.texts,
-        reading.words.to_dict("list"),
-        reading.word_of_row.tolist(),
-        reading.participants.tolist(),
-        [column.tolist() for column in reading.times.values()],
-    ]
-    return Corpus(entry["data"], applied.options, given.chosen() | {"stimuli": None, "records": digest(records)})

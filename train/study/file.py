@@ -1,25 +1,21 @@
 """A study file: what it may say, and the runs and contrasts that it stands for."""
 
-import re
 from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import quote
 
 import msgspec
-import yaml
 from msgspec import Meta
 
-from ...common.files import open_text, read_json, require_file
+from ...common.files import read_json
 from ...common.options import NotNegative, Options, Seed, keyword_of, suggestion
-from ...common.variants import SCORING_KEYS, refuse_repeats
+from ...common.variants import SCORING_KEYS, Variant, as_variants, refuse_repeats
 from ...errors import InputError
 from ..classifier.conditions import CALIBRATED_BY, CONDITIONS
 from .lm_condition import LMCondition
+from .yaml_file import read_yaml
 
-MAX_SIZE = 1_000_000  # characters
-MAX_DEPTH = 20
-MAX_VALUES = 100_000
 MAX_RUNS = 100_000
 CACHE = ".cache"
 CONTROL = "no-noise"
@@ -64,22 +60,65 @@ def safe_name(name: str) -> str:
     return quote(name, safe="").replace(".", "%2E")
 
 
-class Study(Options, kw_only=True, frozen=True):
-    """The content of a study file. docs/studies.md describes each field."""
+Name = Annotated[str, Meta(min_length=1, max_length=60)]
+
+
+class AnalysisPlan(Options, kw_only=True, frozen=True):
+    """What any study file may say. docs/studies.md describes each field."""
+
+    plan: str = ""
+    reading_times: dict[str, dict[str, Any]] = {}
+    effects: dict[Name, dict[str, Any]] = {}
+    suites: dict[Name, dict[str, Any]] = {}
+
+    def __post_init__(self) -> None:
+        for kind, name in self.analyses():
+            keywords = set(map(keyword_of, getattr(self, kind)[name]))
+            if "data" not in keywords or keywords & {"trust_remote_code", "reference"}:
+                raise InputError(f"Each entry of {kind} needs `data`, and cannot hold trust_remote_code or reference.")
+
+    def analyses(self) -> list[tuple[str, str]]:
+        """The kind and the name of each."""
+        return [(kind, name) for kind in ("reading_times", "effects", "suites") for name in getattr(self, kind)]
+
+
+class ScoringStudy(AnalysisPlan, kw_only=True, frozen=True):
+    """A study of models that exist."""
+
+    task: Literal["scoring"]
+    models: list[str] | dict[str, str]
+    reference: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.models or not self.analyses():
+            raise InputError("A study of task scoring needs models, and reading_times, effects or suites.")
+        names = [variant.name for variant in self.variants()]
+        if self.reference not in (None, *names):
+            raise InputError(
+                f"The reference {self.reference!r} is not among the models.{suggestion(str(self.reference), names)}"
+            )
+
+    def variants(self) -> list[Variant]:
+        return as_variants(self.models)
+
+
+class Study(AnalysisPlan, kw_only=True, frozen=True):
+    """A study that trains its models."""
 
     task: Literal["classifier", "lm"]
-    datasets: Annotated[dict[Annotated[str, Meta(min_length=1, max_length=60)], dict[str, Any]], Meta(min_length=1)]
+    datasets: Annotated[dict[Name, dict[str, Any]], Meta(min_length=1)]
     conditions: list[str] | dict[str, dict[str, Any] | str] = []
     penalties: list[NotNegative] = []
     control: bool = True
     seeds: Annotated[list[Seed], Meta(min_length=1)] = msgspec.field(default_factory=lambda: [0])
     settings: dict[str, Any] = {}
-    reading_times: dict[str, dict[str, Any]] = {}
     contrasts: dict[str, list[tuple[str, str]]] | list[tuple[str, str]] | None = None
     metrics: list[str] = []
     test: Literal["sign-flip", "t"] = "sign-flip"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._check_grid()
         self._check_settings()
 
@@ -88,8 +127,10 @@ class Study(Options, kw_only=True, frozen=True):
             raise InputError("A study of task lm needs penalties or conditions.")
         if self.task == "classifier" and isinstance(self.conditions, dict):
             raise InputError("A classifier's conditions are a list of names.")
-        if self.task == "classifier" and (not self.conditions or self.penalties or self.reading_times):
-            raise InputError("A study of task classifier needs conditions, and has no penalties or reading_times.")
+        if self.task == "classifier" and (not self.conditions or self.penalties or self.analyses()):
+            raise InputError(
+                "A study of task classifier needs conditions, and has no penalties, reading_times, effects or suites."
+            )
         for name in ("conditions", "penalties", "seeds"):
             if len(set(getattr(self, name))) < len(getattr(self, name)):
                 raise InputError(f"The study's {name} hold a value twice.")
@@ -114,9 +155,6 @@ class Study(Options, kw_only=True, frozen=True):
             for keyword in map(keyword_of, settings):
                 if keyword in reserved:
                     raise InputError(f"A study's settings cannot hold {keyword}: the grid or the command decides it.")
-        for entry in self.reading_times.values():
-            if "data" not in entry or "trust_remote_code" in map(keyword_of, entry):
-                raise InputError("Each entry of reading_times needs `data`, and cannot hold trust_remote_code.")
 
     def lm_conditions(self) -> dict[str, LMCondition]:
         """Those that the file names, by their settings."""
@@ -128,9 +166,9 @@ class Study(Options, kw_only=True, frozen=True):
         for one, other in combinations(conditions, 2):
             if one.settings() == other.settings():
                 raise InputError(f"The conditions {one.name} and {other.name} have the same settings.")
-        if not self.reading_times:
+        if not self.analyses():
             for condition in conditions:
-                condition.variant.refuse(SCORING_KEYS, "without reading_times")
+                condition.variant.refuse(SCORING_KEYS, "without reading_times, effects or suites")
         return {condition.name: condition for condition in conditions}
 
     def variants(self) -> dict[str, dict[str, Any]]:
@@ -161,65 +199,26 @@ class Study(Options, kw_only=True, frozen=True):
         return [(*pair, family) for family, pairs in defaults.items() for pair in pairs if set(pair) <= set(names)]
 
 
-class _StudyLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        names = [str(key.value) for key, _ in node.value]
-        if len(set(names)) < len(names):  # YAML would keep the last one silently
-            raise InputError(f"The mapping at line {node.start_mark.line + 1} of the study has a name twice.")
-        return super().construct_mapping(node, deep)
-
-
-# YAML 1.1 would read 1e-2 as text.
-_StudyLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]+[eE][-+]?\d+$"), "-+.0123456789")
-
-
-def _check_size(text: str) -> None:
-    """Refuse a file that would take long to build, counting each alias as all that it stands for."""
-    if len(text) > MAX_SIZE:
-        raise InputError(f"The study file is larger than the limit of {MAX_SIZE:,} characters.")
-    values = 0
-    sizes: dict[str | None, int] = {}  # by anchor
-    enclosing: list[tuple[str | None, int]] = []
-    for event in yaml.parse(text, yaml.SafeLoader):
-        values += 1
-        if isinstance(event, yaml.CollectionStartEvent):
-            enclosing.append((event.anchor, values))
-            sizes[event.anchor] = MAX_VALUES  # until it ends, so that it cannot hold itself
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = enclosing.pop()
-            sizes[anchor] = values - before
-        elif isinstance(event, yaml.AliasEvent):
-            values += sizes.get(event.anchor, 0)
-        if len(enclosing) > MAX_DEPTH or values > MAX_VALUES:
-            raise InputError(f"The study file is past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values.")
-
-
-def read_study(path: str | Path) -> Study:
-    with open_text(require_file(path)) as file:
-        text = file.read(MAX_SIZE + 1)
-    try:
-        _check_size(text)
-        content = yaml.load(text, _StudyLoader)
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+def read_study(path: str | Path) -> Study | ScoringStudy:
+    content = read_yaml(path)
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold names and values, starting with `task:`.")
-    return Study.parse(content)
+    return (ScoringStudy if content.get("task") == "scoring" else Study).parse(content)
+
+
+def locate(value: Any, base: Path) -> Any:
+    """A path, or several, as taken from the study file's folder. What is not there may be a name on the Hub."""
+    if isinstance(value, list):
+        return [locate(item, base) for item in value]
+    if value is None:
+        return None
+    for name in (str(value), str(value).partition(",")[0]):  # Settings may follow a model's name.
+        path = base / Path(name).expanduser()
+        if path.exists():
+            return f"{path}{str(value).removeprefix(name)}"
+    return str(value)
 
 
 def located(settings: dict[str, Any], base: Path) -> dict[str, Any]:
-    """Settings whose paths are taken from the study file's folder. What is not there may be a name on the Hub."""
-
-    def locate(value: Any) -> Any:
-        if isinstance(value, list):
-            return [locate(item) for item in value]
-        if value is None:
-            return None
-        for name in (str(value), str(value).partition(",")[0]):  # Settings may follow a model's name.
-            path = base / Path(name).expanduser()
-            if path.exists():
-                return f"{path}{str(value).removeprefix(name)}"
-        return str(value)
-
     named = {keyword_of(name): value for name, value in settings.items()}
-    return {name: locate(value) if name in PATHS else value for name, value in named.items()}
+    return {name: locate(value, base) if name in PATHS else value for name, value in named.items()}

@@ -31,7 +31,7 @@ def lock_manifest(folder: Path, study: Study, identities: dict[str, dict[str, An
     present = json.loads(json.dumps(identities))  # as it would be read back
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / LOCK):
-        manifest = _stored_or_new(folder, study)
+        manifest = _stored_or_new(folder, study.task)
         stored = manifest["datasets"]
         shared = [name for name in present if name in stored]
         if manifest["format_version"] == 1:
@@ -54,15 +54,35 @@ def lock_manifest(folder: Path, study: Study, identities: dict[str, dict[str, An
             raise InputError(f"{folder} holds another study: {'; '.join(changes)}. Choose another folder.")
         if stored != stored | present or stored_conditions != all_conditions:
             write_json(folder / MANIFEST, manifest | {"datasets": stored | present, "conditions": all_conditions})
-        other_libraries = differences(manifest["libraries"], library_versions())
-        if other_libraries:
-            log.warning("New runs may not pair exactly with the old ones: %s.", "; ".join(other_libraries))
+        _warn_of_other_libraries(manifest)
 
 
-def _stored_or_new(folder: Path, study: Study) -> dict[str, Any]:
+def lock_scoring_manifest(folder: Path, shared: dict[str, Any], analyses: dict[str, dict[str, Any]]) -> None:
+    """Record a scoring study's plan, models and analyses. Only further analyses may join them later."""
+    present = json.loads(json.dumps({"task": "scoring", **shared, "datasets": analyses}))
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / LOCK):
+        manifest = present | _stored_or_new(folder, "scoring")
+        stored = manifest["datasets"]
+        before = {name: manifest[name] for name in present} | {"datasets": present["datasets"] | stored}
+        all_analyses = {"datasets": stored | present["datasets"]}
+        changes = differences(before, present | all_analyses)
+        if changes:
+            raise InputError(f"{folder} holds another study: {'; '.join(changes)}. Choose another folder.")
+        write_json(folder / MANIFEST, manifest | all_analyses)
+        _warn_of_other_libraries(manifest)
+
+
+def _warn_of_other_libraries(manifest: dict[str, Any]) -> None:
+    changes = differences(manifest["libraries"], library_versions())
+    if changes:
+        log.warning("New runs may not pair exactly with the old ones: %s.", "; ".join(changes))
+
+
+def _stored_or_new(folder: Path, task: str) -> dict[str, Any]:
     if not (folder / MANIFEST).exists():
         require_vacant(folder)
-        return {"format_version": FORMAT_VERSION, "task": study.task, "libraries": library_versions(), "datasets": {}}
+        return {"format_version": FORMAT_VERSION, "task": task, "libraries": library_versions(), "datasets": {}}
     manifest = read_json(folder / MANIFEST)
     if manifest["format_version"] not in (1, FORMAT_VERSION):
         raise InputError(f"{folder} has format version {manifest['format_version']}: upgrade cogformers.")

@@ -24,9 +24,10 @@ from ..classifier.conditions import CALIBRATED_BY
 from ..processes import wait_for_other_nodes
 from ..run_folder import LOCK
 from .data import StudyData
-from .file import CACHE, Run, Study, read_study
+from .file import CACHE, Run, ScoringStudy, Study, read_study
 from .manifest import is_format_1, lock_manifest
 from .options import StudyOptions
+from .scoring import ScoringResults, run_scoring_study
 from .summary import StudyResults, summarise
 from .worker import start_worker, work
 
@@ -45,7 +46,7 @@ class Place(NamedTuple):
 
 
 @takes_keywords(StudyOptions)
-def run_study(file: str | Path, output: str | Path, *, options: StudyOptions) -> StudyResults | None:
+def run_study(file: str | Path, output: str | Path, *, options: StudyOptions) -> StudyResults | ScoringResults | None:
     """Do the runs of a study file that `output` lacks, and write the tables and the report.
 
     Under a launcher each process takes a share of the runs. One writes the report once all are done, and the
@@ -53,6 +54,8 @@ def run_study(file: str | Path, output: str | Path, *, options: StudyOptions) ->
     """
     study = read_study(file)
     folder = Path(output)
+    if isinstance(study, ScoringStudy):
+        return run_scoring_study(study, Path(file), folder, options)
     with _without_launcher() as place:
         data = _read_data(study, Path(file).resolve().parent, folder, options)
         lock_manifest(folder, study, {name: entry.identity for name, entry in data.items()})

@@ -12,6 +12,7 @@ from ...classification.metric_names import GREATER_IS_BETTER
 from ...common.files import read_json
 from ...common.messages import log
 from ...errors import InputError
+from .analyses import METRIC_PREFIXES
 from .file import Run, Study
 
 _TESTED_BY_DEFAULT = (*GREATER_IS_BETTER, "perplexity")
@@ -36,10 +37,10 @@ def summarise(study: Study, folder: Path, file: str | Path) -> StudyResults:
         if name not in runs:
             known = dict.fromkeys(metric for result in results.values() for metric in result.get("metrics", {}))
             raise InputError(f"The runs are saved, but have no metric {name!r}, only {', '.join(known)}.")
-    metrics = study.metrics or [name for name in runs if name in _TESTED_BY_DEFAULT or name.startswith("delta_ll_")]
+    metrics = study.metrics or [name for name in runs if name in _TESTED_BY_DEFAULT or name.startswith(METRIC_PREFIXES)]
     contrasts = contrast_table(runs, [Contrast(*planned) for planned in study.planned_contrasts()], metrics, study.test)
     decay = {run: result["decay"] for run, result in results.items() if "decay" in result}
-    report = write_study_report(folder, runs, contrasts, metrics, decay, study.test, [file])
+    report = write_study_report(folder, runs, contrasts, metrics, decay, study.test, study.plan, [file])
     return StudyResults(runs, contrasts, report)
 
 

@@ -53,7 +53,7 @@ def test_held_out_likelihood_is_that_of_statsmodels_fitted_to_each_fold(groups):
             fit = sm.MixedLM(y[train], design[train], who[train]).fit(reml=False)
             mean, variance = fit.predict(design[test]) + [fit.random_effects[g].iloc[0] for g in who[test]], fit.scale
         expected[test] = stats.norm.logpdf(y[test], mean, np.sqrt(variance))
-    assert_allclose(regression.held_out_likelihood(folds), expected, atol=1e-9 if groups == 1 else 0.01)
+    assert_allclose(regression.cross_validate(folds).held_out, expected, atol=1e-9 if groups == 1 else 0.01)
     whole = sm.OLS(y, design).fit() if groups == 1 else sm.MixedLM(y, design, who).fit(reml=False)
     assert_allclose(regression.slopes(2, np.arange(900))[0], whole.params[2:4], atol=1e-4)
 

@@ -58,9 +58,9 @@ def test_vectors_and_locality_against_known_values(lm_folder):
     scorer, ids = Scorer(model, tokenizer, ScoringOptions()), [0, *tokenizer.encode("the value of a name")]
     expected = model(torch.tensor([ids])).logits[0, -1].log_softmax(-1).detach()
     assert_allclose(prediction_vectors(scorer, ["a", "the value of a name"])[1], expected, atol=1e-5)
-    assert_allclose(
-        attention_by_distance(scorer, ["the value of a name"]) @ np.arange(len(ids)), (len(ids) - 1) / 4, rtol=1e-5
-    )
+    attention = attention_by_distance(scorer, ["the value of a name"])
+    assert_allclose(attention.shares @ np.arange(len(ids)), (len(ids) - 1) / 4, rtol=1e-5)
+    assert_allclose(attention.uniform, attention.shares[0], rtol=1e-5)
 
 
 def test_the_report_has_every_part_and_needs_nothing_else(tmp_path, lm_folder, classifier_folder):
