@@ -85,8 +85,10 @@ def _token_wise_parts(module: nn.Module) -> Iterator[nn.Module]:
 
 def _gather(places: Tensor, module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     (states,) = inputs
-    return states.flatten(0, -2).index_select(0, places.to(states.device))[None]
+    chosen = states.flatten(0, -2).index_select(0, places.to(states.device))
+    return chosen[None] if states.ndim == 3 else chosen  # OPT flattens the batch for some layers.
 
 
 def _scatter(prefix_of_place: Tensor, module: nn.Module, inputs: Any, states: Tensor) -> Tensor:
-    return nn.functional.embedding(prefix_of_place.to(states.device), states[0])
+    places = prefix_of_place if states.ndim == 3 else prefix_of_place.flatten()
+    return nn.functional.embedding(places.to(states.device), states.flatten(0, -2))

@@ -27,7 +27,7 @@ def with_columns(table: pd.DataFrame, new: dict[str, Any]) -> pd.DataFrame:
         while free in table:
             free = f"input_{free}"
         table = table.rename(columns={name: free})
-    return table.assign(**new)
+    return pd.concat([table, pd.DataFrame(new, table.index)], axis=1)
 
 
 def write_table(chunks: pd.DataFrame | Iterable[pd.DataFrame], output: str | Path | None = None) -> None:
