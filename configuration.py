@@ -357,6 +357,9 @@ class TCAConfig(CogformersConfig):
         min_budget: the budget at zero load.
         detach_load: whether gradients stop at the load.
         text_pairs: whether it was trained on pairs of texts, if known. `predict` then asks for the same.
+        pretrained_encoder: the config of an encoder under the layers, which `from_encoder` fills in.
+        pairs_apart: whether that encoder reads each text of a pair alone, and a second head compares them. It needs
+            `sep_token_id`.
     """
 
     model_type = "tca"
@@ -381,6 +384,7 @@ class TCAConfig(CogformersConfig):
     initializer_range: float = 0.02
     layer_norm_eps: float = 1e-12
     pad_token_id: int | None = 0
+    sep_token_id: int | None = None
 
     attention_type: str = "tca"
     branch_form: str = "gated"
@@ -392,15 +396,21 @@ class TCAConfig(CogformersConfig):
     min_budget: float = 0.3
     detach_load: bool = False
     text_pairs: bool | None = None
+    pretrained_encoder: dict[str, Any] | None = None
+    pairs_apart: bool = False
 
-    def takes_whole_encoder(self, embeddings_only: bool | None = None) -> bool:
-        """Whether a start from BERT takes its layers too, unless the user has said.
+    def encoder_config(self) -> PreTrainedConfig:
+        """That of the pretrained encoder, with this config's vocabulary and dropout."""
+        fields = dict(self.pretrained_encoder or {}) | {"vocab_size": self.vocab_size}
+        for name, value in fields.items():
+            if "dropout" in name and _is_number(value):
+                fields[name] = float(
+                    self.attention_probs_dropout_prob if "attention" in name else self.hidden_dropout_prob
+                )
+        return CONFIG_MAPPING[fields.pop("model_type")](**fields)
 
-        Pretrained layers expect their input as it is, and branches or a norm scramble them.
-        """
-        if embeddings_only is not None:
-            return not embeddings_only
-        return self.attention_type == "self" and self.branch_norm == "none"
+    def least_format(self) -> int:
+        return 1 if self.pretrained_encoder is None else 2
 
     def check(self) -> None:
         super().check()
@@ -416,7 +426,13 @@ class TCAConfig(CogformersConfig):
             branch_norm_scope=("qkv", "qk", "v"),
             gate=("clt", "fixed", "none"),
             detach_load=(True, False),
+            pairs_apart=(True, False),
         )
+        can_part = self.pretrained_encoder is not None and self.sep_token_id is not None
+        self._require("pairs_apart", can_part or not self.pairs_apart, "False without an encoder and a sep_token_id")
+        if self.pretrained_encoder is not None:
+            width = getattr(self.encoder_config(), "hidden_size", None)
+            self._require("hidden_size", self.hidden_size == width, f"that of the pretrained encoder ({width})")
         heads = self.num_attention_heads
         self._require("hidden_size", self.hidden_size % heads == 0, f"a multiple of num_attention_heads ({heads})")
         weights = self.load_weights

@@ -2,8 +2,8 @@
 
 "Cognitive Load-Informed Attention Budgets Across Self-Attention and Token–Context Attention", Mathematics, 2026.
 
-Two things differ from BERT. Attention projects Q and V from a token branch, and K from a context branch (`branches`).
-Each token's attention output is then scaled by a budget, which grows with its load (`LoadGate`).
+The layers (`modeling_tca_layers`) stand on embeddings, as in the paper, or on a pretrained encoder
+(`modeling_tca_encoder`).
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,21 +16,23 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PreTrainedConfig
 from transformers import initialization as init
-from transformers.activations import ACT2FN
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutput, SequenceClassifierOutput
 
 from .configuration import TCAConfig
-from .fast_ops import Dropout, softmax_with_entropy
-from .modeling_common import CogformersModel, at_least_fp32, embed, masked_attention, token_positions
+from .fast_ops import Dropout
+from .modeling_common import CogformersModel, at_least_fp32, embed, token_positions
+from .modeling_tca_encoder import (
+    build_encoder,
+    check_copy,
+    fields_on_top,
+    load_encoder,
+    read_apart,
+    run_encoder,
+    texts_of_pairs,
+)
+from .modeling_tca_layers import UNSET, AddAndNorm, LayerOutput, LoadGate, TCAEmbeddings, TCALayer, margin_uncertainty
 
-UNSET = -1.0  # fills the IDF table and the fixed budgets until they are fitted
-REMEDIES = {
-    "idf": "The IDF table was never fitted. Call `fit_idf(rows of token ids)` on the training split, or train with "
-    "TCATrainer, which does.",
-    "fixed_budgets": "The fixed gate was never calibrated. Call `calibrate(budgets)` with the mean budgets of a "
-    "trained adaptive model, or pass that model to TCATrainer as `adaptive_twin`.",
-}
+PAIR_FEATURES = 3  # for each hidden feature: the difference of a pair's texts, its size, and their product
 
 
 @dataclass
@@ -57,196 +59,17 @@ class TCAClassifierOutput(SequenceClassifierOutput):
     diagnostics: tuple[Tensor, ...] | None = None
 
 
-class LayerOutput(NamedTuple):
-    hidden: Tensor
-    attentions: Tensor | None
-    budgets: Tensor | None
-    entropy: Tensor | None
-    diagnostics: Tensor | None
+class Pooled(NamedTuple):
+    """What the heads read."""
+
+    mean: Tensor  # of the real tokens
+    comparison: Tensor | None  # of a pair's texts, where they are read apart
 
 
-def directional_gate(x: Tensor, phase: Tensor) -> Tensor:
-    """The bounded directional gate. This formula is a reconstruction: the paper's own was not available."""
-    return x.tanh() * phase
-
-
-def branches(x: Tensor, real: Tensor, form: str) -> tuple[Tensor, Tensor]:
-    """The token and the context branch of x, [batch, length, features], over the real tokens of each row."""
-    squares = x * x
-    total = (squares * real[..., None]).sum(1, keepdim=True)  # G²
-    tiny = 1e-24  # A lone token has G² = x², where the root's gradient is infinite.
-    others = F.threshold(total - squares, tiny, tiny).sqrt()
-    if form == "wave":
-        return x, others
-    magnitude = (total + tiny).sqrt()
-    angle = directional_gate(x, phase=torch.atan2(others, x))
-    return magnitude * angle.cos(), magnitude * angle.sin()
-
-
-def margin_uncertainty(logits: Tensor) -> Tensor:
-    """1 − (p₁ − p₂), for the two likeliest classes. A single logit is compared with 0."""
-    logits = F.pad(logits, (1, 0)) if logits.shape[-1] == 1 else logits
-    first, second = at_least_fp32(logits).softmax(-1).topk(2).values.unbind(-1)
-    return 1 - (first - second)
-
-
-class TCAEmbeddings(nn.Module):
-    def __init__(self, config: TCAConfig) -> None:
-        super().__init__()
-        self.word_embeddings = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
-        self.position_embeddings = nn.Embedding(config.max_position_embeddings, config.hidden_size)
-        self.token_type_embeddings = nn.Embedding(config.type_vocab_size, config.hidden_size)
-        self.LayerNorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.dropout = Dropout(config.hidden_dropout_prob)
-
-    def forward(self, words: Tensor, token_type_ids: Tensor, position_ids: Tensor) -> Tensor:
-        x = words + self.token_type_embeddings(token_type_ids) + self.position_embeddings(position_ids)
-        return self.dropout(self.LayerNorm(x))
-
-
-class TCAAttention(nn.Module):
-    def __init__(self, config: TCAConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.query = nn.Linear(config.hidden_size, config.hidden_size)
-        self.key = nn.Linear(config.hidden_size, config.hidden_size)
-        self.value = nn.Linear(config.hidden_size, config.hidden_size)
-        self.dropout = Dropout(config.attention_probs_dropout_prob)
-
-    def forward(self, x: Tensor, real: Tensor, budget_without_entropy: Tensor | None, inspect: bool) -> LayerOutput:
-        """The entropy's share of the budget is added here. `inspect` asks for the weights and the diagnostics."""
-        config = self.config
-        token = context = at_least_fp32(x)
-        if config.attention_type == "tca":
-            token, context = branches(token, real, config.branch_form)
-        q, k, v = self._project(token, context, x.dtype)
-        visible = (real | ~real.any(1, keepdim=True))[:, None, None]  # an empty text attends to its padding
-
-        entropy_weight = config.load_weights[0] if config.gate == "clt" else 0
-        dropout = self.dropout.p if self.training else 0.0
-        weights = entropy = diagnostics = None
-        if entropy_weight or inspect or (dropout and x.device.type == "cpu"):  # a CPU has no fused dropout
-            scores = (q * q.shape[-1] ** -0.5) @ k.mT
-            if inspect:
-                diagnostics = torch.stack([_dispersion(scores, visible), _rms(token), _rms(context)], -1).detach()
-            scores += torch.zeros_like(visible, dtype=scores.dtype).masked_fill_(~visible, -torch.inf)
-            weights, head_entropies = softmax_with_entropy(scores)
-            entropy = _relative_entropy(head_entropies, real)
-            z = self.dropout(weights) @ v
-        else:
-            z = masked_attention(q, k, v, visible, dropout_p=dropout)
-
-        z = z.transpose(1, 2).flatten(2)
-        budget = budget_without_entropy
-        if budget is not None:
-            if entropy is not None and entropy_weight:
-                budget = budget + (1 - config.min_budget) * entropy_weight * entropy
-            budget = budget.detach() if config.detach_load else budget
-            z = z * budget[..., None].to(z.dtype)
-        return LayerOutput(z, weights if inspect else None, budget, entropy, diagnostics)
-
-    def _project(self, token: Tensor, context: Tensor, dtype: torch.dtype) -> list[Tensor]:
-        """Q and V from the token branch and K from the context branch, each [batch, heads, length, head size]."""
-        scope = self.config.branch_norm_scope
-        normal_token = self._normalise(token)
-        q = self.query((normal_token if "q" in scope else token).to(dtype))
-        k = self.key((self._normalise(context) if "k" in scope else context).to(dtype))
-        v = self.value((normal_token if "v" in scope else token).to(dtype))
-        return [part.unflatten(-1, (self.config.num_attention_heads, -1)).transpose(1, 2) for part in (q, k, v)]
-
-    def _normalise(self, branch: Tensor) -> Tensor:
-        if self.config.branch_norm == "none":
-            return branch
-        norm = F.rms_norm if self.config.branch_norm == "rms" else F.layer_norm
-        return norm(branch, branch.shape[-1:], eps=self.config.branch_norm_eps)
-
-
-def _relative_entropy(head_entropies: Tensor, real: Tensor) -> Tensor:
-    """The mean over heads, as a share of uniform attention's log(real tokens). It is 0 for a text of one token."""
-    entropy = at_least_fp32(head_entropies).mean(1)
-    tokens = real.sum(1, keepdim=True).to(entropy.dtype)
-    return (entropy * (tokens > 1) / tokens.clamp(min=2).log()).clamp(max=1)
-
-
-def _rms(branch: Tensor) -> Tensor:
-    return branch.square().mean(-1).sqrt()
-
-
-def _dispersion(scores: Tensor, visible: Tensor) -> Tensor:
-    """The standard deviation of each query's scores over the real keys, averaged over heads."""
-    scores = at_least_fp32(scores.detach())
-    share = visible.to(scores.dtype) / visible.sum(-1, keepdim=True)
-    deviations = scores - (scores * share).sum(-1, keepdim=True)
-    return (deviations.square() * share).sum(-1).sqrt().mean(1)
-
-
-class AddAndNorm(nn.Module):
-    def __init__(self, inputs: int, config: TCAConfig) -> None:
-        super().__init__()
-        self.dense = nn.Linear(inputs, config.hidden_size)
-        self.dropout = Dropout(config.hidden_dropout_prob)
-        self.LayerNorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
-
-    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self.LayerNorm(residual + self.dropout(self.dense(x)))
-
-
-class TCALayer(GradientCheckpointingLayer):
-    def __init__(self, config: TCAConfig) -> None:
-        super().__init__()
-        # The dictionaries give the weights BERT's names.
-        self.attention = nn.ModuleDict({"self": TCAAttention(config), "output": AddAndNorm(config.hidden_size, config)})
-        self.intermediate = nn.ModuleDict({"dense": nn.Linear(config.hidden_size, config.intermediate_size)})
-        self.act = ACT2FN[config.hidden_act]
-        self.output = AddAndNorm(config.intermediate_size, config)
-
-    def forward(self, x: Tensor, real: Tensor, budget: Tensor | None, inspect: bool) -> tuple[Tensor | None, ...]:
-        attended, *details = self.attention["self"](x, real, budget, inspect)
-        x = self.attention["output"](attended, x)
-        return self.output(self.act(self.intermediate["dense"](x)), x), *details
-
-
-class LoadGate(nn.Module):
-    """load = weights · (attention entropy, uncertainty, IDF), and budget = min_budget + (1 − min_budget) · load.
-
-    This module holds the fitted constants, and gives the part of a budget that is known before attention.
-    """
-
-    idf: Tensor
-    fixed_budgets: Tensor
-
-    def __init__(self, config: TCAConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.register_buffer("idf", torch.full([config.vocab_size], UNSET, dtype=torch.float32))
-        self.register_buffer("fixed_budgets", torch.full([config.num_hidden_layers], UNSET, dtype=torch.float32))
-        self.checked: set[str] = set()
-
-    def forward(self, layer: int, uncertainty: Tensor, input_ids: Tensor | None) -> tuple[Tensor | None, Tensor]:
-        """The budget without the entropy's share (None without a gate), and the tokens' IDF."""
-        config = self.config
-        _, uncertainty_weight, idf_weight = config.load_weights
-        idf = torch.zeros_like(uncertainty) if input_ids is None else self.idf[input_ids].to(uncertainty.dtype)
-        if config.gate == "none":
-            return None, idf
-        if config.gate == "fixed":
-            self._require("fixed_budgets")
-            return self.fixed_budgets[layer].expand_as(uncertainty), idf
-        if idf_weight:
-            if input_ids is None:
-                raise ValueError("The gate looks up each token's IDF, so pass input_ids beside inputs_embeds.")
-            self._require("idf")
-        load = uncertainty_weight * uncertainty + idf_weight * idf
-        return config.min_budget + (1 - config.min_budget) * load, idf
-
-    def is_set(self, name: str) -> bool:
-        return bool(self.get_buffer(name).min() >= 0)
-
-    @torch.compiler.assume_constant_result
-    def _require(self, name: str) -> None:
-        if name not in self.checked and not self.is_set(name):
-            raise ValueError(REMEDIES[name])
-        self.checked.add(name)  # Looking stalls a GPU, so it is done once.
+def _mean(hidden: Tensor, chosen: Tensor) -> Tensor:
+    hidden = at_least_fp32(hidden)
+    weights = chosen[..., None].to(hidden)
+    return (hidden * weights).sum(1) / weights.sum(1).clamp(min=1)
 
 
 class TCAPreTrainedModel(CogformersModel):
@@ -276,9 +99,15 @@ class TCAPreTrainedModel(CogformersModel):
         table.copy_(values)
 
     def reset_head(self) -> None:
+        """On a pretrained encoder the new head is zero, which tells `TCATrainer` to fit it before all else."""
         head = self.base_model.classifier
-        head.weight.detach().normal_(std=self.config.initializer_range)
         head.bias.detach().zero_()
+        if self.config.pretrained_encoder is None:
+            head.weight.detach().normal_(std=self.config.initializer_range)
+            return
+        head.weight.detach().zero_()
+        if self.config.pairs_apart:
+            self.base_model.pair_head.weight.detach().zero_()
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
         """As in transformers. A new token counts as the rarest, since training never saw it."""
@@ -303,19 +132,29 @@ class TCAModel(TCAPreTrainedModel):
 
     def __init__(self, config: TCAConfig) -> None:
         super().__init__(config)
-        self.embeddings = TCAEmbeddings(config)
+        if config.pretrained_encoder is None:
+            self.embeddings = TCAEmbeddings(config)
+        else:
+            self.pretrained = build_encoder(config)
         layers = nn.ModuleList(TCALayer(config) for _ in range(config.num_hidden_layers))
         self.encoder = nn.ModuleDict({"layer": layers})
         self.gate = LoadGate(config)
         self.classifier = nn.Linear(config.hidden_size, config.num_labels)
+        if config.pairs_apart:
+            self.pair_head = nn.Linear(PAIR_FEATURES * config.hidden_size, config.num_labels, bias=False)
         self.gradient_checkpointing = False
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Embedding:
-        return self.embeddings.word_embeddings
+        if self.config.pretrained_encoder is None:
+            return self.embeddings.word_embeddings
+        return self.pretrained.get_input_embeddings()
 
     def set_input_embeddings(self, value: nn.Embedding) -> None:
-        self.embeddings.word_embeddings = value
+        if self.config.pretrained_encoder is None:
+            self.embeddings.word_embeddings = value
+        else:
+            self.pretrained.set_input_embeddings(value)
 
     def forward(
         self,
@@ -345,7 +184,13 @@ class TCAModel(TCAPreTrainedModel):
         if real.shape != words.shape[:2]:
             raise ValueError(f"attention_mask must be {[*words.shape[:2]]}, not {[*real.shape]}.")
         types = torch.zeros_like(real, dtype=torch.long) if token_type_ids is None else token_type_ids
-        x = self.embeddings(words, types, token_positions(real) if position_ids is None else position_ids)
+        positions = token_positions(real) if position_ids is None else position_ids
+        if config.pretrained_encoder is None:
+            x = self.embeddings(words, types, positions)
+        elif config.pairs_apart:
+            x = read_apart(self.pretrained, words, texts_of_pairs(input_ids, real, config))
+        else:
+            x = run_encoder(self.pretrained, words, real, types, positions)
 
         asks_head = output_diagnostics or (config.gate == "clt" and config.load_weights[1] > 0)
         states, attentions, budgets, signals, diagnostics = [], [], [], [], []
@@ -392,18 +237,35 @@ class TCAForSequenceClassification(TCAPreTrainedModel):
     def from_encoder(
         cls, name: str, embeddings_only: bool | None = None, **config: Any
     ) -> "TCAForSequenceClassification":
-        """Start from a BERT checkpoint. Keywords are config fields, or options of `from_pretrained`.
+        """New layers on top of an intact encoder. Keywords are config fields, or options of `from_pretrained`.
 
-        By default only plain self-attention takes the whole encoder, and anything else its embeddings.
+        Args:
+            embeddings_only: for a BERT, True takes only its embeddings, and False turns its own layers into ours.
         """
         loading = cls._take_loading_options(config)
+        if embeddings_only is not None:
+            return cls._from_parts_of_bert(name, embeddings_only, config, loading)
+        encoder = load_encoder(name, **loading)
+        model = cls(TCAConfig(**fields_on_top(encoder) | config)).eval()
+        model.to(encoder.device, encoder.dtype)
+        model.bert.pretrained.load_state_dict(encoder.state_dict())
+        check_copy(model.bert.pretrained, encoder, name)
+        for module in model.bert.encoder.modules():
+            if isinstance(module, AddAndNorm):  # Each new layer starts as the identity.
+                module.dense.weight.detach().zero_()
+        model.reset_head()
+        return model
+
+    @classmethod
+    def _from_parts_of_bert(
+        cls, name: str, embeddings_only: bool, config: dict[str, Any], loading: dict[str, Any]
+    ) -> "TCAForSequenceClassification":
         source, _ = PreTrainedConfig.get_config_dict(name, **loading)
         if source.get("model_type") != "bert" or source.get("position_embedding_type", "absolute") != "absolute":
             raise ValueError(f"{name} is not a BERT checkpoint: its model_type is {source.get('model_type')!r}.")
         fields = {key: value for key, value in source.items() if key in TCAConfig.__annotations__}
-        whole = TCAConfig(**fields | config)
-        if whole.takes_whole_encoder(embeddings_only):
-            model = cls._from_foreign(name, whole, new=("classifier", "gate"), **loading)
+        if not embeddings_only:
+            model = cls._from_foreign(name, TCAConfig(**fields | config), new=("classifier", "gate"), **loading)
             model.reset_head()  # a fine-tuned BERT brings one for another task
             return model
         shallow = TCAConfig(**fields | {"num_hidden_layers": 1})
@@ -426,13 +288,24 @@ class TCAForSequenceClassification(TCAPreTrainedModel):
         body = self.bert(
             input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, return_dict=True, **kwargs
         )
-        hidden = at_least_fp32(body.last_hidden_state)
-        real = torch.ones_like(hidden[..., :1]) if attention_mask is None else attention_mask[..., None].to(hidden)
-        pooled = (hidden * real).sum(1) / real.sum(1).clamp(min=1)
-        logits = self.bert.classifier(self.dropout(pooled).to(body.last_hidden_state.dtype))
+        hidden = body.last_hidden_state
+        pooled = self.pool(hidden, input_ids, attention_mask)
+        logits = self.bert.classifier(self.dropout(pooled.mean).to(hidden.dtype))
+        if pooled.comparison is not None:
+            logits = logits + self.bert.pair_head(self.dropout(pooled.comparison).to(hidden.dtype))
         loss = None if labels is None else self.label_loss(logits, labels)
         details = body.hidden_states, body.attentions, body.budgets, body.signals, body.diagnostics
         return self._finish(TCAClassifierOutput(loss, logits, *details), return_dict)
+
+    def pool(self, hidden: Tensor, input_ids: Tensor | None, attention_mask: Tensor | None) -> Pooled:
+        real = torch.ones_like(hidden[..., 0], dtype=torch.bool) if attention_mask is None else attention_mask.bool()
+        if not self.config.pairs_apart:
+            return Pooled(_mean(hidden, real), None)
+        first, second = (
+            F.normalize(_mean(hidden, text), dim=-1) for text in texts_of_pairs(input_ids, real, self.config)
+        )
+        comparison = torch.cat([first - second, (first - second).abs(), first * second], -1)
+        return Pooled(_mean(hidden, real), comparison)
 
     def label_loss(self, logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
         config = self.config
@@ -442,6 +315,7 @@ class TCAForSequenceClassification(TCAPreTrainedModel):
             kind = "multi_label" if labels.shape == logits.shape else "single_label"
             config.problem_type = "regression" if config.num_labels == 1 else f"{kind}_classification"
         if config.problem_type == "single_label_classification":
-            return F.cross_entropy(logits, labels.flatten(), reduction=reduction)
+            are_probabilities = labels.is_floating_point() and labels.shape == logits.shape  # as a teacher gives
+            return F.cross_entropy(logits, labels if are_probabilities else labels.flatten(), reduction=reduction)
         loss = F.mse_loss if config.problem_type == "regression" else F.binary_cross_entropy_with_logits
         return loss(logits, labels.view_as(logits).to(logits.dtype), reduction=reduction)

@@ -1,3 +1,4 @@
+from .evaluation import evaluate as evaluate
 from .experiments.accuracy import suites as suites
 from .experiments.predicted import effects as effects
 from .lm.surprisal_tables import surprisal as surprisal
@@ -6,4 +7,5 @@ from .predictions import explain as explain
 from .predictions import predict as predict
 from .predictions import predict_chunks as predict_chunks
 from .reading.fit import reading_times as reading_times
+from .report.evaluation import evaluation_report as evaluation_report
 from .report.inspection import inspect_models as inspect_models

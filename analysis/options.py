@@ -151,10 +151,20 @@ class ReadingTimeOptions(WordTableOptions, kw_only=True, frozen=True):
             )
 
 
-class PredictOptions(LoadingOptions, kw_only=True, frozen=True):
+class ClassifiedTextOptions(LoadingOptions, kw_only=True, frozen=True):
+    """Where a classifier finds its texts."""
+
     text_column: Annotated[str | None, doc("Column of the texts.")] = None
     pair_column: Annotated[str | None, doc("Column of the second text of a pair.")] = None
+
+
+class PredictOptions(ClassifiedTextOptions, kw_only=True, frozen=True):
     all_scores: Annotated[bool, doc("Add a column with the probability of each label.")] = False
+
+
+class EvaluateOptions(ClassifiedTextOptions, kw_only=True, frozen=True):
+    label_column: Annotated[str | None, doc("Column of the labels.")] = None
+    label_separator: Annotated[str | None, doc("What separates several labels in a cell.")] = None
 
 
 class InspectOptions(ScoringOptions, kw_only=True, frozen=True):

@@ -1,4 +1,4 @@
-"""A classifier's predictions for a table, and the budgets behind them."""
+"""A classifier's predictions for a table, and the words and budgets behind them."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -9,25 +9,25 @@ import pandas as pd
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from ..classification.examples import Encoded, encode, text_columns
+from ..classification.examples import Encoded, Example, encode, text_columns, text_rows
 from ..classification.running import (
     classify,
     forward_batches,
     has_budgets,
     is_multi_label,
     position_limit,
-    probabilities,
 )
 from ..common.allocator import each_reusing_memory, reusing_memory
 from ..common.inference import for_inference
-from ..common.loading import Model, Name, Tokenizer, model_and_tokenizer
+from ..common.loading import Model, Name, Tokenizer, model_and_tokenizer, plain_backend
 from ..common.messages import log, progress
 from ..common.options import takes_keywords
 from ..errors import InputError, option
 from ..tabular.column_names import CLASSIFIED_TEXT
 from ..tabular.texts import Texts, text_table
 from ..tabular.writer import with_columns
-from .options import PredictOptions
+from .deletion import importances, words_of
+from .options import ClassifiedTextOptions, PredictOptions
 
 SIGNALS = ("budget", "entropy", "uncertainty", "idf")
 
@@ -47,10 +47,11 @@ def predict_chunks(
 ) -> Iterator[pd.DataFrame]:
     """`predict`, a chunk of rows at a time."""
     options.check_formats([texts])
-    return each_reusing_memory(Predictor(model, texts, tokenizer, options).chunks())
+    return each_reusing_memory(Predictor(model, texts, tokenizer, options).chunks(options.all_scores))
 
 
 @takes_keywords(PredictOptions)
+@reusing_memory()
 def explain(
     model: Name | Model,
     texts: Texts,
@@ -59,7 +60,10 @@ def explain(
     *,
     options: PredictOptions,
 ) -> pd.DataFrame:
-    """For each token of the first rows, its budget and the gate's three signals, as means over the layers."""
+    """For each token of the first rows, its word and that word's importance, then its budget and the gate's signals.
+
+    Importance is how far the label's log-odds fall without the word. Budgets and signals are means over the layers.
+    """
     options.check_formats([texts])
     return Predictor(model, texts, tokenizer, options).explain(rows)
 
@@ -68,9 +72,8 @@ class Predictor:
     """A classifier together with the table that it is to read."""
 
     def __init__(
-        self, model: Name | Model, texts: Texts, tokenizer: Name | Tokenizer | None, options: PredictOptions
+        self, model: Name | Model, texts: Texts, tokenizer: Name | Tokenizer | None, options: ClassifiedTextOptions
     ) -> None:
-        self.options = options
         needs = CLASSIFIED_TEXT.candidates(options.text_column)
         self.table = text_table(texts, needs, options, keep_blank_lines=True)  # so that the output lines up
         self.columns = text_columns(self.table, options.text_column, options.pair_column)
@@ -109,7 +112,7 @@ class Predictor:
             return {"label": labels, "score": np.maximum(scores, 1 - scores).min(1)}
         return {"label": self.labels[scores.argmax(1)], "score": scores.max(1)}
 
-    def chunks(self) -> Iterator[pd.DataFrame]:
+    def chunks(self, all_scores: bool) -> Iterator[pd.DataFrame]:
         truncated = 0
         with progress(self.table.count_rows, "row") as bar:
             for frame in self.table.chunks():
@@ -117,28 +120,55 @@ class Predictor:
                 truncated += encoded.truncated
                 scores = classify(self.model, encoded.examples)
                 columns = self.decide(scores)
-                if self.options.all_scores:
+                if all_scores:
                     columns |= {f"score_{name}": column for name, column in zip(self.labels, scores.T, strict=True)}
                 bar.update(len(frame))
                 yield with_columns(self.table.typed(frame), columns)
+        self.warn_of_truncation(truncated)
+
+    def warn_of_truncation(self, truncated: int) -> None:
         if truncated:
             log.warning("Texts truncated to %d tokens: %s.", self.max_length, f"{truncated:,}")
 
-    def explain(self, rows: int) -> pd.DataFrame:
-        if not has_budgets(self.model):
-            raise InputError("Only a cogformers classifier has budgets to explain.")
-        examples = self.encode(self.table.frame(islice(self.table.rows(), rows))).examples
+    def explain(self, rows: int, with_words: bool = True) -> pd.DataFrame:
+        frame = self.table.frame(islice(self.table.rows(), rows))
+        examples, truncated = self.encode(frame)
         if not examples:
             raise InputError(f"{self.table.name} holds no text to explain.")
-        parts = {}
-        for indices, _, output in forward_batches(self.model, examples, detailed=True):
-            by_layer = torch.cat([torch.stack(output.budgets)[..., None], torch.stack(output.signals)], -1)
-            means = by_layer.mean(0).cpu().numpy()  # [rows, tokens, signals]
-            decisions = self.decide(probabilities(output.logits, self.model.config))
-            for place, index in enumerate(indices):
-                ids = examples[index]["input_ids"]
-                decision = {name: column[place] for name, column in decisions.items()}
-                tokens = [text.strip() for text in self.tokenizer.batch_decode(ids[:, None])]
-                signals = dict(zip(SIGNALS, means[place, : len(ids)].T, strict=True))
-                parts[index] = pd.DataFrame({"row": index + 1, **decision, "token": tokens, **signals})
-        return pd.concat([parts[index] for index in sorted(parts)], ignore_index=True)
+        self.warn_of_truncation(truncated)
+        decisions = self.decide(classify(self.model, examples))
+        parts = []
+        with progress(len(examples), "row") as bar:
+            for index, texts in enumerate(text_rows(frame[self.columns], self.max_length)):
+                example = examples[index]
+                columns = {"row": index + 1, **{name: column[index] for name, column in decisions.items()}}
+                columns["token"] = [text.strip() for text in self.tokenizer.batch_decode(example["input_ids"][:, None])]
+                columns |= self._signals(example) if has_budgets(self.model) else {}
+                columns |= self._words(example, texts) if with_words else {}
+                parts.append(pd.DataFrame(columns))
+                bar.update()
+        return pd.concat(parts, ignore_index=True)
+
+    def _signals(self, example: Example) -> dict[str, np.ndarray]:
+        (batch,) = forward_batches(self.model, [example], detailed=True)
+        by_layer = torch.cat([torch.stack(batch.output.budgets)[..., None], torch.stack(batch.output.signals)], -1)
+        means = by_layer.float().mean(0)[0, : len(example["input_ids"])]
+        return dict(zip(SIGNALS, means.T.cpu().numpy(), strict=True))
+
+    def _words(self, example: Example, texts: tuple[str, ...]) -> dict[str, Any]:
+        """Each token's word, with its place in the row and its importance. A special token has none."""
+        backend = plain_backend(self.tokenizer)
+        backend.enable_truncation(self.max_length)
+        words = words_of(backend.encode(texts[0], texts[1] if len(texts) == 2 else None), texts)
+        backend.no_truncation()
+        by_word = pd.DataFrame(
+            {
+                "position": pd.array(range(1, len(words) + 1), "Int64"),
+                "word": pd.array([word.text for word in words], object),
+                "importance": importances(self.model, example, words),
+            }
+        )
+        word_of_token = np.full(len(example["input_ids"]), -1)
+        for number, word in enumerate(words):
+            word_of_token[word.places] = number
+        return dict(by_word.reindex(word_of_token).reset_index(drop=True))

@@ -38,12 +38,17 @@ class Encoded(NamedTuple):
     truncated: int  # how many of them
 
 
+def text_rows(texts: pd.DataFrame, max_length: int) -> list[tuple[str, ...]]:
+    """Each row's one or two texts, as the tokenizer gets them."""
+    longest = MOST_CHARACTERS_A_TOKEN * max_length
+    return [tuple(as_text(cell).strip()[:longest] for cell in row) for row in texts.itertuples(index=False, name=None)]
+
+
 def encode(tokenizer: Tokenizer, texts: pd.DataFrame, max_length: int) -> Encoded:
     """Tokenise one or two columns of texts."""
     backend = plain_backend(tokenizer)
     backend.enable_truncation(max_length)
-    longest = MOST_CHARACTERS_A_TOKEN * max_length
-    rows = [tuple(as_text(cell).strip()[:longest] for cell in row) for row in texts.itertuples(index=False, name=None)]
+    rows = text_rows(texts, max_length)
     examples: list[Example] = [{}] * len(rows)
     truncated = 0
     for indices in batches_by_length([sum(map(len, row)) for row in rows], BATCH_CHARACTERS, most_rows=2048):

@@ -6,6 +6,7 @@ import datasets
 import evaluate
 import numpy as np
 import pandas as pd
+from scipy.stats import binomtest
 from sklearn.metrics import accuracy_score, brier_score_loss, f1_score, log_loss
 
 from .metric_names import GREATER_IS_BETTER
@@ -18,6 +19,18 @@ def _decisions(scores: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.nd
     if truth.ndim == 1:
         return scores.max(1), scores.argmax(1) == truth
     return np.maximum(scores, 1 - scores).ravel(), ((scores > 0.5) == truth).ravel()
+
+
+def are_right(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """For each row, whether all its labels are found."""
+    _, is_right = _decisions(scores, truth)
+    return np.asarray(is_right.reshape(len(truth), -1).all(1))
+
+
+def accuracy_interval(is_right: np.ndarray) -> dict[str, float]:
+    """Wilson's, at 95%. It is over rows, and leaves out how runs differ between seeds."""
+    interval = binomtest(int(is_right.sum()), len(is_right)).proportion_ci(method="wilson")
+    return {"accuracy_low": float(interval.low), "accuracy_high": float(interval.high)}
 
 
 def reliability(scores: np.ndarray, truth: np.ndarray) -> pd.DataFrame:

@@ -68,6 +68,7 @@ def layer_totals(output: Any, mask: Tensor) -> Tensor:
 
 class BatchOutput(NamedTuple):
     indices: list[int]  # among the examples
+    input_ids: Tensor
     mask: Tensor
     output: Any  # the model's
 
@@ -87,15 +88,19 @@ def forward_batches(model: Model, examples: Sequence[Example], detailed: bool = 
         inputs = {name: tensor.to(model.device) for name, tensor in batch.items() if name != "labels"}
         with torch.inference_mode():
             output = model(**inputs, **details)
-        yield BatchOutput(indices, inputs["attention_mask"], output)
+        yield BatchOutput(indices, inputs["input_ids"], inputs["attention_mask"], output)
+
+
+def logits_of(model: Model, examples: Sequence[Example]) -> Tensor:
+    logits = torch.empty(len(examples), model.config.num_labels)
+    for batch in forward_batches(model, examples):
+        logits[batch.indices] = batch.output.logits.float().cpu()
+    return logits
 
 
 def classify(model: Model, examples: Sequence[Example]) -> np.ndarray:
     """[examples, labels]: the probability of each label."""
-    logits = torch.empty(len(examples), model.config.num_labels)
-    for batch in forward_batches(model, examples):
-        logits[batch.indices] = batch.output.logits.float().cpu()
-    return probabilities(logits, model.config)
+    return probabilities(logits_of(model, examples), model.config)
 
 
 class Diagnosis(NamedTuple):

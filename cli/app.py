@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..analysis.experiments.options import EffectOptions, SuiteOptions
-from ..analysis.options import InspectOptions, PredictOptions, ReadingTimeOptions, SurprisalOptions
+from ..analysis.options import EvaluateOptions, InspectOptions, PredictOptions, ReadingTimeOptions, SurprisalOptions
 from ..common.allocator import reusing_memory
 from ..common.options import Options, suggestion
 from ..errors import InputError, naming_flags
 from ..train.classifier.options import ClassifierOptions
 from ..train.lm.options import LMOptions
-from ..train.options import ConvertOptions
+from ..train.options import ConvertOptions, ExportOptions
 from ..train.study.options import StudyOptions
 from . import commands
 from .arguments import ShowVersion, StoreOnce, add_options, given_options
@@ -59,17 +59,28 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command(models, "classifier", commands.train_classifier, ClassifierOptions)
     add("--data", required=True, metavar="PATH", help="A table, a folder with train.csv and so on, or a Hub data set.")
-    add("--validation", metavar="PATH", help="By default a stratified share of the training data is held out.")
+    add("--validation", metavar="PATH", help="By default the training data is split, or cross-validated.")
     add("--test", metavar="PATH", help="Scored once, at the end.")
+    add("--unlabelled", metavar="PATH", help="Further texts for --distil: a table, or plain text with a text a line.")
     add("--output", required=True, metavar="DIR", help=_RUN)
 
     add = command(top, "predict", commands.predict, PredictOptions)
     add("model", metavar="MODEL", help=_MODEL)
     add("path", metavar="PATH", help="A table, or plain text with a text a line.")
     add("--output", metavar="FILE", help=_TABLE)
-    add("--explain", action="store_true", help="Show each token's budget and signals, here and as an HTML page.")
+    add(
+        "--explain",
+        action="store_true",
+        help="Show which words decided each label, and their budgets, here and as a page.",
+    )
     add("--explain-rows", type=int, metavar="N", help="Rows to explain. The default is the first 20.")
     add("--html", metavar="FILE", help="The page to write. The default is named after the output or the input.")
+
+    add = command(top, "evaluate", commands.evaluate, EvaluateOptions)
+    add("model", metavar="MODEL", help=_MODEL)
+    add("path", metavar="PATH", help="A table of texts and labels.")
+    add("--output", metavar="FILE", help=_TABLE)
+    add("--report", metavar="DIR", help="Folder for report.html, with all its tables and figures.")
 
     add = command(top, "surprisal", commands.surprisal, SurprisalOptions)
     add("models", nargs="+", metavar="MODEL", help=_LANGUAGE_MODEL)
@@ -114,6 +125,10 @@ def build_parser() -> argparse.ArgumentParser:
     add("source", metavar="SOURCE", help=f"{_LANGUAGE_MODEL} Or a .pt file of the working-memory paper's authors.")
     add("--output", required=True, metavar="DIR", help="A new folder for the model.")
     add("--tokenizer", metavar="NAME", help="Tokenizer to use, if the model comes without one.")
+
+    add = command(top, "export", commands.export, ExportOptions)
+    add("model", metavar="MODEL", help=_MODEL)
+    add("--output", required=True, metavar="DIR", help="A new folder for model.onnx, tokenizer.json and labels.json.")
 
     add = command(top, "push", commands.push)
     add("folder", metavar="DIR", help="A saved model.")

@@ -11,14 +11,21 @@ from typing import Any
 from .. import analysis, train
 from ..analysis.experiments.options import EffectOptions, SuiteOptions
 from ..analysis.figures import figure_format
-from ..analysis.options import METHOD_COLUMNS, InspectOptions, PredictOptions, ReadingTimeOptions, SurprisalOptions
+from ..analysis.options import (
+    METHOD_COLUMNS,
+    EvaluateOptions,
+    InspectOptions,
+    PredictOptions,
+    ReadingTimeOptions,
+    SurprisalOptions,
+)
 from ..common.files import check_output, is_on_hub, model_files, require_file, write_text
 from ..common.options import Options
 from ..common.variants import MEMORY_PARAMETERS, Variant
 from ..errors import InputError
 from ..train.classifier.options import ClassifierOptions
 from ..train.lm.options import LMOptions
-from ..train.options import ConvertOptions, TrainOptions
+from ..train.options import ConvertOptions, ExportOptions, TrainOptions
 from ..train.study.options import StudyOptions
 
 log = logging.getLogger("cogformers")
@@ -111,7 +118,9 @@ def train_lm(args: Namespace, options: LMOptions) -> None:
 def train_classifier(args: Namespace, options: ClassifierOptions) -> None:
     """Train the TCA-RMS-CLT classifier on a table of texts and labels."""
     _check_training([args.data, args.validation, args.test], options)
-    train.train_classifier(args.data, args.output, args.validation, args.test, options=options)
+    if args.unlabelled:
+        require_file(args.unlabelled)
+    train.train_classifier(args.data, args.output, args.validation, args.test, args.unlabelled, options=options)
     _end_run(args.output, "AutoModelForSequenceClassification")
 
 
@@ -127,15 +136,32 @@ def predict(args: Namespace, options: PredictOptions) -> None:
 
     options.check_formats([args.path])
     predictor = Predictor(args.model, args.path, None, options)
-    _write(predictor.chunks(), args.output)
+    _write(predictor.chunks(options.all_scores), args.output)
     if args.explain or args.html:
-        from ..analysis.report.budgets import explanation_page
+        from ..analysis.report.explanation import explanation_page
         from .display import show_explanation
 
         explanation = predictor.explain(EXPLAINED_ROWS if args.explain_rows is None else max(args.explain_rows, 1))
         show_explanation(explanation, stderr=True)
         write_text(page, explanation_page(explanation))
         log.info("The page is %s", page)
+
+
+def evaluate(args: Namespace, options: EvaluateOptions) -> None:
+    """Score a classifier on a labelled table: each class, its confusions, its calibration and its errors."""
+    inputs = [require_file(args.path), *model_files(args.model)]
+    _check_outputs({"--output": args.output}, inputs)
+    _check_models(args.model)
+    from ..analysis.report.evaluation import check_report_folder
+    from .display import show_evaluation
+
+    if args.report:
+        check_report_folder(args.report)
+    found = analysis.evaluate(args.model, args.path, options=options)
+    _write(found.results, args.output)
+    show_evaluation(found)
+    if args.report:
+        log.info("The report is %s", analysis.evaluation_report(found, args.report, inputs))
 
 
 def surprisal(args: Namespace, options: SurprisalOptions) -> None:
@@ -243,6 +269,14 @@ def convert(args: Namespace, options: ConvertOptions) -> None:
     _check_models(None if Path(source).is_file() else source, args.tokenizer)
     train.convert(args.source, args.output, args.tokenizer, options=options)
     _end_run(args.output, "AutoModelForCausalLM")
+
+
+def export(args: Namespace, options: ExportOptions) -> None:
+    """Export a classifier to ONNX, for serving without torch."""
+    _check_models(args.model)
+    log.info(
+        "The model is %s, beside its tokenizer and labels.", train.export_onnx(args.model, args.output, options=options)
+    )
 
 
 def push(args: Namespace, options: Options) -> None:

@@ -15,11 +15,14 @@ from ..tabular.markup import shown
 from ..tabular.writer import write_table
 
 if TYPE_CHECKING:
+    from ..analysis.evaluation import Evaluation
     from ..train.demo import Demo
 
 MOST_SHOWN_ROWS = 200
 MOST_TURNED_ROWS = 6
 BAR_WIDTH = 20
+SHOWN_WORDS = 8
+SHOWN_ERRORS = 5
 
 
 def output_table(chunks: pd.DataFrame | Iterable[pd.DataFrame], output: str | None, method: Iterable[str] = ()) -> None:
@@ -37,11 +40,10 @@ def output_table(chunks: pd.DataFrame | Iterable[pd.DataFrame], output: str | No
         if sum(map(len, seen)) > MOST_SHOWN_ROWS:
             write_table(chain(seen, frames))
             return
-    _print_readable(pd.concat(seen).drop(columns=list(method), errors="ignore"))
+    _print_readable(pd.concat(seen).drop(columns=list(method), errors="ignore"), Console())
 
 
-def _print_readable(frame: pd.DataFrame) -> None:
-    console = Console()
+def _print_readable(frame: pd.DataFrame, console: Console) -> None:
     if len(frame) > MOST_TURNED_ROWS and _width(frame) > console.width:
         frame = _after_constants(frame, console)
     names = [str(name) for name in frame.columns]
@@ -98,11 +100,31 @@ def bars(title: str, rows: pd.DataFrame, label: str, columns: list[str], full: f
 
 
 def show_explanation(explanation: pd.DataFrame, stderr: bool = False) -> None:
-    from ..analysis.predictions import SIGNALS
-    from ..analysis.report.budgets import explained_rows
+    """Each row's most important words."""
+    from ..analysis.report.explanation import explained_rows, words_in
 
     for caption, tokens in explained_rows(explanation):
-        Console(stderr=stderr).print(bars(caption, tokens, "token", list(SIGNALS), 1), "")
+        words = words_in(tokens).nlargest(SHOWN_WORDS, "importance")
+        full = max(words.importance.max(), 1e-9)
+        Console(stderr=stderr).print(bars(caption, words, "word", list(words.columns[1:]), full), "")
+
+
+def show_evaluation(found: "Evaluation") -> None:
+    """What its main table leaves out, on standard error."""
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    metrics = found.metrics
+    console.print(
+        f"\nCalibration error is {metrics['calibration_error']:.3f}, log loss {metrics['log_loss']:.3f} "
+        f"and Brier score {metrics['brier']:.3f}.\n"
+    )
+    confusion = found.confusion.rename(columns=lambda name: name.replace("predicted_", "→ ", 1))
+    if _width(confusion) <= console.width and len(confusion) <= MOST_SHOWN_ROWS:
+        _print_readable(confusion, console)
+    if len(found.errors):
+        console.print(f"\nThe most confident of {len(found.errors):,} errors:")
+    for error in found.errors.head(SHOWN_ERRORS).itertuples():
+        line = f" Row {error.row}: {error.label} → {error.predicted} ({error.score:.3f}) {error.text}"
+        console.print(printable(line[: console.width * 2]), no_wrap=True, overflow="ellipsis")
 
 
 def show_demo(demo: "Demo") -> None:

@@ -16,7 +16,10 @@ from ..modeling_common import sharing_weights
 from .loading import Model
 
 # These only ever call their linear layers. Others, such as Mamba and RWKV, also read or rewrite those layers' weights.
-ONLY_CALL_LINEAR_LAYERS = ("wmgpt2", "tca", "gpt2", "gpt_neox", "opt", "llama", "mistral", "qwen2", "qwen3", "bert")
+ONLY_CALL_LINEAR_LAYERS = (
+    *("wmgpt2", "gpt2", "gpt_neox", "opt", "llama", "mistral", "qwen2", "qwen3"),
+    *("tca", "bert", "roberta", "xlm-roberta", "distilbert", "mpnet"),
+)
 REWRITE_THEIR_WEIGHTS = ("rwkv",)  # at their first call in eval mode
 WIDE = 16_384  # outputs of a layer, like the next two
 TILE = 512
@@ -72,7 +75,10 @@ def may_replace_layers(model: Model) -> bool:
     is_known_code = type(model).__module__.startswith(("transformers.models.", "cogformers."))
     own_hooks = [hook for hook in _hooks(model) if not getattr(hook, "__module__", "").startswith("transformers.")]
     is_plain = not own_hooks and not hasattr(model, "peft_config")
-    return is_known_code and is_plain and model.config.get_text_config().model_type in ONLY_CALL_LINEAR_LAYERS
+    config = model.config.get_text_config()
+    encoder = getattr(config, "pretrained_encoder", None)
+    family = config.model_type if encoder is None else encoder["model_type"]
+    return is_known_code and is_plain and family in ONLY_CALL_LINEAR_LAYERS
 
 
 def for_inference(model: Model, dtype: torch.dtype | None = None) -> Model:

@@ -4,5 +4,6 @@ from .demo import run_demo as run_demo
 from .lm.trainer import WMTrainer as WMTrainer
 from .lm.training import train_lm as train_lm
 from .publish.convert import convert as convert
+from .publish.export import export_onnx as export_onnx
 from .publish.hub import push as push
 from .study.runner import run_study as run_study

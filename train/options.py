@@ -1,4 +1,4 @@
-"""The options of both training commands, and those of `convert`."""
+"""The options of both training commands, and those of `convert` and `export`."""
 
 from typing import Annotated, Any, Literal
 
@@ -42,3 +42,9 @@ class ConvertOptions(Options, kw_only=True, frozen=True):
 
     revision: Annotated[str | None, doc("Branch, tag or commit of a model on the Hub.")] = None
     dtype: Annotated[Literal["float32", "bfloat16", "float16"], doc("Type of the saved weights.")] = "float32"
+
+
+class ExportOptions(Options, kw_only=True, frozen=True):
+    """How the classifier is loaded."""
+
+    revision: Annotated[str | None, doc("Branch, tag or commit of a model on the Hub.")] = None

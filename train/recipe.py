@@ -97,6 +97,10 @@ class Recipe:
     arguments: dict[str, Any]  # of TrainingArguments, which have the last word
     identity: dict[str, Any]  # what tells this run's settings from another's
 
+    def unsaid(self) -> dict[str, Any]:
+        """What a run of format 1 did without saying so, such that it still answers to the command that made it."""
+        return {"min_rows": 1 if "min_rows" in self.options.chosen() else self.options.min_rows}
+
 
 def check_options(options: TrainOptions, config_class: type) -> None:
     """Refuse what is unknown, set in the wrong way, or would be ignored, before any long work."""

@@ -36,12 +36,10 @@ def run(
     identity = {"data": data_identity, "min_rows": options.min_rows, **recipe.identity}
     if recipe.start is not None:
         identity[SOURCE] = on_main_process(recipe.start.fingerprint)
-    # Format 1 pruned no tokenizer and did not say so. Its runs still answer to the command that made them.
-    unsaid = {"min_rows": 1 if "min_rows" in options.chosen() else options.min_rows}
     repository = options.push_to_hub
 
     with ExitStack() as stack:
-        on_main_process(lambda: stack.enter_context(folder.claimed(identity, unsaid)))
+        on_main_process(lambda: stack.enter_context(folder.claimed(identity, recipe.unsaid())))
         if repository:
             on_main_process(lambda: hub.create_repository(repository, options.public))
         # Checkpoints serve only to resume, and go at the end, unless the user has ever said how to save them.

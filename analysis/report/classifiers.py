@@ -5,12 +5,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ...classification.labels import MISSING_LABELS, Labels, label_targets, read_labels
+from ...classification.metrics import classification_metrics, reliability
 from ...classification.running import diagnose, is_multi_label
 from ...common.messages import log
+from ..evaluation import read_truth
 from ..options import InspectOptions, PredictOptions
 from ..predictions import Predictor
-from .budgets import colour_by_budget, explained_rows
+from .evaluation import draw_reliability
+from .explanation import colour_by_budget, explained_rows
 from .page import Report
 
 EXPLAINED_ROWS = 3
@@ -29,7 +31,7 @@ def add_classifiers(report: Report, names: list[str], texts: list[str], options:
         log.info("Inspecting %s.", name)
         source = options.data or pd.DataFrame({"text": texts, "text_pair": texts})
         predictor = Predictor(name, source, None, _predict_options(options))
-        explanations[name] = predictor.explain(EXPLAINED_ROWS)
+        explanations[name] = predictor.explain(EXPLAINED_ROWS, with_words=False)
         frame = predictor.table.frame()
         scores, means = diagnose(predictor.model, predictor.encode(frame).examples)
         layers.append(pd.DataFrame({"model": name, "layer": range(len(means.budget)), **means._asdict()}))
@@ -63,21 +65,12 @@ def _predict_options(options: InspectOptions) -> PredictOptions:
 def _calibration(
     predictor: Predictor, frame: pd.DataFrame, scores: np.ndarray, options: InspectOptions
 ) -> Calibration | None:
-    from ...classification.metrics import classification_metrics, reliability  # slow to import
-
-    def is_labelled(labels: Labels) -> bool:
-        return not labels or labels[0] in predictor.labels or labels[0].casefold() not in (*MISSING_LABELS, "-1")
-
-    reading = read_labels(predictor.table, frame, predictor.columns, options.label_column, options.label_separator)
-    rows = [] if reading is None else reading.rows
-    labelled = {index: labels for index, labels in enumerate(rows) if labels is not None and is_labelled(labels)}
-    if not labelled:
+    truth = read_truth(predictor, frame, options.label_column, options.label_separator)
+    if truth is None:
         return None
-    multi_label = is_multi_label(predictor.model.config)
-    truth = label_targets(labelled.values(), predictor.labels, multi_label, predictor.table.name)
-    scores = scores[list(labelled)]
-    metrics = {"rows": len(labelled), **classification_metrics(scores, truth, multi_label)}
-    return Calibration(metrics, reliability(scores, truth))
+    scores = scores[truth.rows]
+    metrics = classification_metrics(scores, truth.targets, is_multi_label(predictor.model.config))
+    return Calibration({"rows": len(scores), **metrics}, reliability(scores, truth.targets))
 
 
 def _add_calibration(report: Report, calibrations: dict[str, Calibration]) -> None:
@@ -85,9 +78,4 @@ def _add_calibration(report: Report, calibrations: dict[str, Calibration]) -> No
     report.table("metrics", pd.DataFrame({"model": name, **found.metrics} for name, found in calibrations.items()))
     bins = {name: found.bins for name, found in calibrations.items()}
     report.table("reliability", pd.concat(bins, names=["model", None]).reset_index(0), show=False)
-    with report.panels("reliability", list(bins), (3.2, 3.2)) as axes:
-        for panel, table in zip(axes, bins.values(), strict=True):
-            panel.plot([0, 1], [0, 1], color="0.75")
-            panel.plot(table.confidence, table.accuracy, linewidth=1)
-            panel.scatter(table.confidence, table.accuracy, s=8 + 150 * table.decisions / table.decisions.sum())
-            panel.set(xlabel="confidence", ylabel="accuracy")
+    draw_reliability(report, bins)

@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 from ...common.allocator import reusing_memory
-from ...common.files import check_output, require_file
+from ...common.files import require_file
 from ...common.loading import Name, load_config
 from ...common.messages import log
 from ...common.options import takes_keywords
@@ -13,11 +13,9 @@ from ...common.variants import Variant, as_variants
 from ...configuration import TCAConfig
 from ...errors import InputError, option
 from ...tabular.texts import read_texts
-from ..figures import FORMATS
 from ..options import LANGUAGE_MODEL_OPTIONS, InspectOptions
-from .classifiers import add_classifiers
 from .language_models import add_language_models
-from .page import Report
+from .page import Report, check_folder
 
 SAMPLE = (
     "The keys that the old man had left on the table in the kitchen were gone by the morning, and nobody in the house "
@@ -38,7 +36,7 @@ def inspect_models(
     models: Name | Variant | Sequence[Name | Variant], output: str | Path, *, options: InspectOptions
 ) -> Path:
     """Write `report.html`, with its tables and figures, for language models and classifiers. Return its path."""
-    _check_folder(Path(output))
+    check_folder(Path(output), TITLE, FILES)
     texts = [SAMPLE]
     if options.text:
         texts = list(islice(read_texts(require_file(options.text), options), MAX_TEXTS))
@@ -63,6 +61,8 @@ def inspect_models(
     if language_models:
         add_language_models(report, language_models, texts, options)
     if classifiers:
+        from .classifiers import add_classifiers  # slow to import
+
         add_classifiers(report, classifiers, texts, options)
     return report.save(Path(output), [options.text, options.prompts, options.data])
 
@@ -79,14 +79,3 @@ def _refuse_idle_options(options: InspectOptions, has_language_models: bool, has
         options.refuse(["pair_column", "label_separator"], f"without {option('data')}")
     if options.prompts is None and options.data is None:
         options.refuse(["text_column", "label_column"], f"without {option('prompts')} or {option('data')}")
-
-
-def _check_folder(folder: Path) -> None:
-    """A report may replace an earlier report, and nothing else."""
-    page = folder / "report.html"
-    check_output(page, [])
-    if page.exists() and f"<title>{TITLE}</title>".encode() in page.read_bytes():
-        return
-    for path in (page, *(folder / f"{name}.{suffix}" for name in FILES for suffix in ("tsv", *FORMATS))):
-        if path.exists():
-            raise InputError(f"The report would replace {path}. Choose another folder.")

@@ -96,7 +96,7 @@ def _locality(report: Report, attention: Mapping[str, Attention]) -> None:
     _layer_curves(report, "attention", shares, "share", uniform)
     reach = {name: _mean_distance(own) for name, own in shares.items()}
     report.table("locality", _long(reach, "layer", "mean_distance"), show=False)
-    side_by_side = pd.DataFrame.from_dict(reach, orient="index").add_prefix("layer ")
+    side_by_side = pd.DataFrame({name: pd.Series(own) for name, own in reach.items()}).T.add_prefix("layer ")
     side_by_side.insert(0, "if uniform", [_mean_distance(own) for own in uniform.values()])
     report.table(None, side_by_side.reset_index(names="model"))
 

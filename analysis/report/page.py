@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ...common.files import atomic, check_output, write_text
+from ...errors import InputError
 from ...tabular.markup import shown
 from ...tabular.writer import write_table
 from ..figures import DOTS_AN_INCH, FORMATS, rendered, short_names, styled_figure
@@ -22,6 +23,17 @@ from ..figures import DOTS_AN_INCH, FORMATS, rendered, short_names, styled_figur
 PIXELS_AN_INCH = 96
 TITLE_WIDTH = 42  # characters
 MOST_UNFOLDED_ROWS = 15
+
+
+def check_folder(folder: Path, title: str, files: Sequence[str]) -> None:
+    """A report may replace an earlier one of its kind, and nothing else."""
+    page = folder / "report.html"
+    check_output(page, [])
+    if page.exists() and f"<title>{title}</title>".encode() in page.read_bytes():
+        return
+    for path in (page, *(folder / f"{name}.{suffix}" for name in files for suffix in ("tsv", *FORMATS))):
+        if path.exists():
+            raise InputError(f"The report would replace {path}. Choose another folder.")
 
 
 class Report:
@@ -80,8 +92,8 @@ class Report:
         self.blocks.append({"kind": "figure", "name": name, "image": base64.b64encode(png).decode(), "width": width})
 
     def coloured(self, caption: str, pieces: Iterable[str], shades: Iterable[float], tips: Iterable[str]) -> None:
-        """Words or tokens, each shaded from 0 to 1, with a tip that shows on hover."""
-        spans = list(zip(pieces, np.nan_to_num(list(shades)).clip(0, 1), tips, strict=True))
+        """Words or tokens, each shaded from −1 (blue) to 1 (orange), with a tip that shows on hover."""
+        spans = list(zip(pieces, np.nan_to_num(list(shades)).clip(-1, 1), tips, strict=True))
         self.blocks.append({"kind": "coloured", "caption": caption, "spans": spans})
 
     def html(self) -> str:

@@ -16,8 +16,9 @@ from ...errors import InputError, option
 from ...tabular.cells import as_text
 from ...tabular.column_names import CLASSIFIED_TEXT, LABEL
 from ...tabular.reader import Source, open_table
+from ...tabular.texts import Texts, text_table
 from ..tokenization import train_classifier_tokenizer
-from .recipe import VOCAB_SIZE, ClassifierRecipe
+from .recipe import FEW_ROWS, VALIDATION_SHARE, VOCAB_SIZE, ClassifierRecipe
 from .splits import find_splits, stratified
 
 MOST_FRACTIONS = 5  # among the classes, which allows for half stars
@@ -26,7 +27,7 @@ MOST_HELD_OUT = 5000  # rows
 
 class Tokenized(NamedTuple):
     tokenizer: Tokenizer
-    examples: dict[str, list[Example]]  # of each split
+    examples: dict[str, list[Example]]  # of each split, and of any unlabelled texts
 
 
 class _Part(NamedTuple):
@@ -37,22 +38,37 @@ class _Part(NamedTuple):
     stated_names: list[str]  # the classes of a Hub data set, in the order of their ids
 
 
+def _text_rows(frame: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
+    roles = zip(("text", "pair"), columns, strict=False)
+    return pd.DataFrame({role: [as_text(cell).strip() for cell in frame[column]] for role, column in roles})
+
+
 class LabelledData:
     """
     Attributes:
-        splits: `train`, `validation` and perhaps `test`, each with the columns `text`, perhaps `pair`, and `labels`.
+        splits: `train`, perhaps `validation` and `test`. Each has the columns `text`, perhaps `pair`, and `labels`.
         names: the classes, in the order of the model's outputs.
         targets: for each split, class indices or, for multi-label data, rows of 0 and 1.
         counts: of rows that were dropped, truncated or repeated.
+        unlabelled: further texts for distillation, if any.
         identity: a hash of each split.
     """
 
-    def __init__(self, data: Source, validation: Source | None, test: Source | None, recipe: ClassifierRecipe) -> None:
+    def __init__(
+        self,
+        data: Source,
+        validation: Source | None,
+        test: Source | None,
+        recipe: ClassifierRecipe,
+        unlabelled: Texts | None = None,
+        may_cross_validate: bool = False,
+    ) -> None:
         self.recipe = recipe
         self.options = recipe.options
         self.counts: dict[str, int] = {}
 
         sources = find_splits(data, validation, test, self.options)
+        self.options.check_formats([unlabelled, *(source for found in sources.values() for source in found)])
         parts = {split: [self._read(split, source) for source in found] for split, found in sources.items()}
         self.splits = {
             split: pd.concat([part.rows for part in found], ignore_index=True) for split, found in parts.items()
@@ -70,16 +86,19 @@ class LabelledData:
         kind = "Several labels a row" if self.multi_label else "One label a row"
         log.info("%s, of %s. The first text is %r.", kind, self.names[:20], self.splits["train"]["text"].iloc[0][:60])
 
-        self._hold_out_validation()
+        self._hold_out_validation(may_cross_validate)
         self.targets = {
             split: label_targets(rows["labels"], self.names, self.multi_label, f"The {split} split")
             for split, rows in self.splits.items()
         }
-        texts = {split: list(self._texts(split).itertuples(index=False, name=None)) for split in self.splits}
+        texts = {split: list(self.texts(split).itertuples(index=False, name=None)) for split in self.splits}
         self.identity = {split: digest([self.names, texts[split], self.targets[split].tolist()]) for split in texts}
         trained_on = set(texts.pop("train"))
         for split, held_out in texts.items():
             self._count(f"{split}_rows_also_in_train", sum(text in trained_on for text in held_out))
+        self.unlabelled = None if unlabelled is None else self._read_unlabelled(unlabelled)
+        if self.unlabelled is not None:
+            self.identity["unlabelled"] = digest(self.unlabelled.itertuples(index=False, name=None))
 
     @cached_property
     def tokenized(self) -> Tokenized:
@@ -94,10 +113,12 @@ class LabelledData:
 
         examples = {}
         for split in self.splits:
-            examples[split], truncated = encode(tokenizer, self._texts(split), self.recipe.max_length)
+            examples[split], truncated = encode(tokenizer, self.texts(split), self.recipe.max_length)
             self._count(f"{split}_texts_cut_to_max_length", truncated)
             for example, target in zip(examples[split], self.targets[split], strict=True):
                 example["labels"] = target
+        if self.unlabelled is not None:
+            examples["unlabelled"] = encode(tokenizer, self.unlabelled, self.recipe.max_length).examples
         return Tokenized(tokenizer, examples)
 
     def _tokenizer(self) -> Tokenizer:
@@ -106,7 +127,7 @@ class LabelledData:
             return self.recipe.start.tokenizer()
         if options.tokenizer is not None:
             return load_tokenizer(options.tokenizer, options.trust_remote_code)
-        rows = [" ".join(texts) for texts in self._texts("train").itertuples(index=False)]
+        rows = [" ".join(texts) for texts in self.texts("train").itertuples(index=False)]
         return train_classifier_tokenizer(rows, options.vocab_size or VOCAB_SIZE, options.min_rows)
 
     def _count(self, name: str, count: int) -> None:
@@ -114,7 +135,7 @@ class LabelledData:
         if count:
             log.warning("%s: %s.", name.replace("_", " ").capitalize(), f"{count:,}")
 
-    def _texts(self, split: str) -> pd.DataFrame:
+    def texts(self, split: str) -> pd.DataFrame:
         return self.splits[split].drop(columns="labels")
 
     def _read(self, split: str, source: Source) -> _Part:
@@ -130,14 +151,31 @@ class LabelledData:
         roles = f"texts: {' and '.join(map(str, columns))}; labels: {labels.source}"
         log.info("Reading %s as the %s split (%s).", table.name, split, roles)
 
-        rows = pd.DataFrame()
-        for role, column in zip(("text", "pair"), columns, strict=False):
-            rows[role] = [as_text(cell).strip() for cell in frame[column]]
+        rows = _text_rows(frame, columns)
         if len(rows) and not any(rows["text"]):
             raise InputError(f"Column {columns[0]!r} of {table.name} holds no text. Is {option('text_column')} right?")
         rows["labels"] = pd.Series(labels.rows, dtype=object)
         stated_names = source.attrs.get(labels.source, []) if isinstance(source, pd.DataFrame) else []
         return _Part(rows, labels.multi_label, stated_names)
+
+    def _read_unlabelled(self, source: Texts) -> pd.DataFrame:
+        """Its different texts, without those of any split. A held-out text among them would flatter the student."""
+        options = self.options
+        if not options.distil:
+            raise InputError(f"{option('unlabelled')} does not apply without {option('distil', True)}.")
+        table = text_table(source, CLASSIFIED_TEXT.candidates(options.text_column), options)
+        is_plain = list(table.columns) == ["text"]
+        columns = ["text"] if is_plain else text_columns(table, options.text_column, options.pair_column)
+        rows = _text_rows(table.frame(), columns)
+        if ("pair" in rows) != ("pair" in self.splits["train"]):
+            raise InputError(f"Of the training data and {table.name}, only one holds pairs of texts.")
+        labelled = {text for split in self.splits for text in self.texts(split).itertuples(index=False, name=None)}
+        is_new = np.array([text not in labelled for text in rows.itertuples(index=False, name=None)], bool)
+        kept = rows[is_new & (rows["text"] != "")].drop_duplicates()
+        log.info(
+            "Reading %s as unlabelled texts: %s of its %s are new.", table.name, f"{len(kept):,}", f"{len(rows):,}"
+        )
+        return kept
 
     def _label_spellings(self, *splits: str) -> set[str]:
         return {name for split in splits for labels in self.splits[split]["labels"].dropna() for name in labels}
@@ -183,11 +221,12 @@ class LabelledData:
             if label_key(spelling) in known:
                 log.warning("Reading the label %r as %r.", spelling, known[label_key(spelling)])
 
-    def _hold_out_validation(self) -> None:
+    def _hold_out_validation(self, may_cross_validate: bool) -> None:
         """Split the training rows if there is no validation split, and then cap them."""
         train = self.splits["train"]
-        if "validation" not in self.splits:
-            held_out = min(max(1, round(len(train) * self.options.validation_share)), MOST_HELD_OUT)
+        if "validation" not in self.splits and not (may_cross_validate and len(train) <= FEW_ROWS):
+            share = VALIDATION_SHARE if self.options.validation_share is None else self.options.validation_share
+            held_out = min(max(1, round(len(train) * share)), MOST_HELD_OUT)
             if len(train) - held_out < 2:
                 remedy = f"Lower {option('validation_share')}."
                 raise InputError(f"Holding out {held_out} of {len(train)} rows leaves too few to train on. {remedy}")

@@ -11,9 +11,15 @@ from .conditions import CONDITIONS
 class ClassifierOptions(TrainOptions, kw_only=True, frozen=True):
     condition: Annotated[str | None, doc(f"One of {', '.join(CONDITIONS)}. The default is tca-rms-clt.")] = None
     encoder: Annotated[
-        Literal["whole", "embeddings"] | None,
-        doc("What to take of a BERT. The default is whole for sa, sa-clt and sa-clte, otherwise embeddings."),
+        Literal["intact", "whole", "embeddings"] | None,
+        doc(
+            "How to use the encoder of --from. intact, the default, puts two new layers on it. Of a BERT, whole turns "
+            "its own layers into the condition's, and embeddings keeps only those."
+        ),
     ] = None
+    distil: Annotated[
+        bool, doc("End with the small two-layer model, taught by the one that --from gives, and many times as fast.")
+    ] = False
     pair_column: Annotated[str | None, doc("Column of the second text of a pair.")] = None
     label_column: Annotated[str | None, doc("Column of the labels.")] = None
     label_separator: Annotated[str | None, doc("What separates several labels in a cell, for multi-label data.")] = None
@@ -22,7 +28,10 @@ class ClassifierOptions(TrainOptions, kw_only=True, frozen=True):
     ] = []
     max_length: Annotated[Count | None, doc("Tokens kept of a text. The default is 512.")] = None
     max_train_rows: Annotated[Count | None, doc("Train on a stratified sample of this many rows.")] = None
-    validation_share: Annotated[Fraction, doc("Share of the rows held out when there is no validation split.")] = 0.1
+    validation_share: Annotated[
+        Fraction | None,
+        doc("Share of the rows held out when there is no validation split. The default is 0.1, or cross-validation."),
+    ] = None
     token_dropout: Annotated[Fraction | None, doc("Share of the tokens hidden at random in training.")] = None
     weight_average: Annotated[Fraction | None, doc("Share of the run over which the weights are averaged.")] = None
     min_rows: MinRows = 2  # With 3, a model of 300 rows of AG News lost four points of accuracy.

@@ -1,17 +1,21 @@
 """The classifier's defaults, and what they and the user's options come to."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
+
+import torch
+from transformers import AutoModel
 
 from ...classification.metric_names import GREATER_IS_BETTER
 from ...configuration import TCAConfig
 from ...errors import InputError, as_input_error, option
+from ...modeling_tca_encoder import first_position, is_encoder
 from ..recipe import Recipe, Schedule, Start, check_options, settings_identity, training_device, training_dtype
 from .conditions import CONDITIONS
 from .options import ClassifierOptions
 
-StartsFrom = Literal["scratch", "embeddings", "whole"]
+StartsFrom = Literal["scratch", "embeddings", "whole", "intact", "teacher"]
 
 SHAPE = {
     "hidden_size": 128,
@@ -25,6 +29,9 @@ SWITCHES = ("attention_type", "branch_norm", "branch_norm_scope", "gate", "load_
 VOCAB_SIZE = 16_384
 MAX_LENGTH = 512
 MOST_EPOCHS = 30
+VALIDATION_SHARE = 0.1
+FEW_ROWS = 1000  # Up to here, a tenth of the rows is too few to judge by, and too many to spare.
+TUNED_WIDTH = 384  # The rates for an intact encoder are MiniLM's. A wider one gets less, in proportion.
 DROPOUT_A_TOKEN = 1 / 250  # A longer text can spare a larger share of its tokens.
 
 
@@ -36,6 +43,7 @@ class Defaults:
     least_steps: int  # A small table gets more epochs, to reach these.
     most_token_dropout: float
     weight_average: float
+    evaluations: int = 6  # during the run, which keeps the best
 
 
 DEFAULTS = {
@@ -48,7 +56,28 @@ DEFAULTS = {
     "whole": Defaults(
         learning_rate=1e-4, batch_size=64, epochs=2, least_steps=150, most_token_dropout=0.0, weight_average=0.0
     ),
+    "intact": Defaults(
+        learning_rate=1e-4,
+        batch_size=32,
+        epochs=2,
+        least_steps=0,
+        most_token_dropout=0.0,
+        weight_average=0.0,
+        evaluations=2,
+    ),
+    "teacher": Defaults(
+        learning_rate=5e-4, batch_size=32, epochs=3, least_steps=400, most_token_dropout=0.25, weight_average=0.2
+    ),
 }
+INTACT_WITH_FEW_ROWS = Defaults(
+    learning_rate=5e-5,
+    batch_size=16,
+    epochs=3,
+    least_steps=0,
+    most_token_dropout=0.0,
+    weight_average=0.0,
+    evaluations=0,
+)
 
 
 @dataclass(frozen=True)
@@ -61,8 +90,21 @@ class ClassifierRecipe(Recipe):
     best_metric: str  # which chooses among the evaluated weights
     greater_is_better: bool
 
+    def defaults(self, rows: int) -> Defaults:
+        if self.start is None or self.starts_from != "intact":
+            return DEFAULTS[self.starts_from]
+        defaults = INTACT_WITH_FEW_ROWS if rows <= FEW_ROWS else DEFAULTS["intact"]
+        share = min(1, TUNED_WIDTH / self.start.config.hidden_size)
+        return replace(defaults, learning_rate=defaults.learning_rate * share)
+
+    def may_cross_validate(self) -> bool:
+        """Only a new head on an intact encoder can be cross-validated for next to nothing."""
+        is_new = self.start is not None and self.start.config.model_type != TCAConfig.model_type
+        needs_validation = self.options.validation_share is not None or asks_for_evaluation(self.arguments)
+        return is_new and self.starts_from == "intact" and not needs_validation
+
     def schedule(self, rows: int) -> Schedule:
-        defaults = DEFAULTS[self.starts_from]
+        defaults = self.defaults(rows)
         batch_size = self.options.batch_size or defaults.batch_size
         enough_epochs = math.ceil(defaults.least_steps / math.ceil(rows / batch_size))
         return Schedule(
@@ -71,6 +113,9 @@ class ClassifierRecipe(Recipe):
             epochs=self.options.epochs or max(defaults.epochs, min(enough_epochs, MOST_EPOCHS)),
             max_steps=self.options.max_steps or 0,
         )
+
+    def unsaid(self) -> dict[str, Any]:
+        return super().unsaid() | ({"encoder": format_1_encoder(self.options)} if "encoder" in self.identity else {})
 
     def token_dropout(self, median_length: float) -> float:
         if self.options.token_dropout is not None:
@@ -84,17 +129,13 @@ def resolve(options: ClassifierOptions) -> ClassifierRecipe:
     if start is not None:
         start.variant.refuse([*start.variant.memory_settings(), "window"], "to a classifier")
     model_fields = switches(options.condition) | options.config
-    if start is None:
+    if start is None or options.distil:
         model_fields = SHAPE | model_fields
         with as_input_error():
             TCAConfig(**model_fields)
-    starts_from = _starts_from(start, model_fields, options)
+    starts_from = _starts_from(start, options)
 
-    positions = (
-        options.config.get("max_position_embeddings", math.inf)
-        if start is None
-        else start.config.max_position_embeddings
-    )
+    positions = options.config.get("max_position_embeddings", math.inf) if start is None else _positions(start)
     max_length = options.max_length or min(MAX_LENGTH, positions)
     if not 4 <= max_length <= positions:
         raise InputError(
@@ -107,6 +148,11 @@ def resolve(options: ClassifierOptions) -> ClassifierRecipe:
         raise InputError(f"metric_for_best_model must be one of {', '.join(directions)}.")
 
     device = training_device(options)
+    identity = settings_identity(options)
+    if options.validation_share == VALIDATION_SHARE:  # The data's hash shows it, and format 1 left it unsaid.
+        del identity["validation_share"]
+    if start is not None and start.config.model_type != TCAConfig.model_type:
+        identity["encoder"] = options.encoder or "intact"
     default_average = DEFAULTS[starts_from].weight_average
     return ClassifierRecipe(
         options=options,
@@ -114,7 +160,7 @@ def resolve(options: ClassifierOptions) -> ClassifierRecipe:
         device=device,
         dtype=training_dtype(options, device),
         arguments=options.arguments,
-        identity=settings_identity(options),
+        identity=identity,
         starts_from=starts_from,
         model_fields=model_fields,
         max_length=max_length,
@@ -131,20 +177,38 @@ def switches(condition: str | None) -> dict[str, Any]:
     return {name: getattr(TCAConfig, name) for name in SWITCHES} | CONDITIONS[condition]
 
 
-def _starts_from(start: Start | None, model_fields: dict[str, Any], options: ClassifierOptions) -> StartsFrom:
+def asks_for_evaluation(arguments: dict[str, Any]) -> bool:
+    names = ("eval_strategy", "eval_steps", "eval_on_start", "metric_for_best_model", "load_best_model_at_end")
+    return any(arguments.get(name) not in (None, False, "no") for name in names)
+
+
+def format_1_encoder(options: ClassifierOptions) -> str:
+    """What a run of format 1 took of a BERT, if it did not say."""
+    fields = switches(options.condition) | options.config
+    is_plain = fields.get("attention_type") == "self" and fields.get("branch_norm") == "none"
+    return "whole" if is_plain else "embeddings"
+
+
+def _positions(start: Start) -> int:
+    if start.config.model_type == TCAConfig.model_type:
+        return start.config.max_position_embeddings
+    with torch.device("meta"):
+        return start.config.max_position_embeddings - first_position(AutoModel.from_config(start.config))
+
+
+def _starts_from(start: Start | None, options: ClassifierOptions) -> StartsFrom:
     if start is None:
-        options.refuse(["encoder"], f"without {option('from_model')}")
+        options.refuse(["encoder", "distil"], f"without {option('from_model')}")
         return "scratch"
     kind = start.config.model_type
     if kind == TCAConfig.model_type:
         options.refuse(["encoder"], "to a cogformers classifier, which is taken whole")
-        return "whole"
-    if kind != "bert":
-        raise InputError(
-            f"{option('from_model')} takes a BERT or a cogformers classifier, and {start.name} is a {kind}."
-        )
-    if options.encoder is not None:
-        return options.encoder
-    with as_input_error():
-        config = TCAConfig(**{name: value for name, value in model_fields.items() if name in SWITCHES})
-    return "whole" if config.takes_whole_encoder() else "embeddings"
+        if options.distil:
+            return "teacher"
+        return "whole" if start.config.pretrained_encoder is None else "intact"
+    if not is_encoder(start.config):
+        takes = "an encoder, such as BERT or RoBERTa, or a cogformers classifier"
+        raise InputError(f"{option('from_model')} takes {takes}, and {start.name} is a {kind}.")
+    if options.encoder in ("whole", "embeddings") and kind != "bert":
+        raise InputError(f"{option('encoder', options.encoder)} needs a BERT, and {start.name} is a {kind}.")
+    return "teacher" if options.distil else options.encoder or "intact"

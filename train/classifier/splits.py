@@ -28,7 +28,6 @@ def find_splits(
                 raise InputError(f"{given} has no {split} split.")
             splits[split] = found[split]
 
-    options.check_formats(source for sources in splits.values() for source in sources)
     if not any(isinstance(name, str | Path) and not Path(name).exists() for name in (data, validation, test)):
         options.refuse(["data_config"], "without a Hub data set")
     if "validation" in splits:

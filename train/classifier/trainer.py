@@ -1,6 +1,7 @@
 """The trainer of the classifier."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from ...errors import InputError
 from ...modeling_common import token_positions
 from ..trainer import CogformersTrainer
 from .best_weights import BestWeights, Score
+from .head import MOST_ROWS, CrossValidation, fit_head, needs_fitting
 
 
 def mean_budgets(adaptive_model: Model, validation: Sequence[Example]) -> list[float]:
@@ -28,7 +30,8 @@ def mean_budgets(adaptive_model: Model, validation: Sequence[Example]) -> list[f
 class SimilarLengths(Sampler[int]):
     """A random order in which each batch holds texts of similar length. It depends on the seed and the epoch alone."""
 
-    def __init__(self, lengths: Sequence[int], batch_size: int, seed: int) -> None:
+    def __init__(self, lengths: Sequence[int], batch_size: int, seed: int, pools: int = 8) -> None:
+        self.pools = pools
         self.lengths = np.asarray(lengths)
         self.batch_size = batch_size
         self.seed = seed
@@ -45,7 +48,7 @@ class SimilarLengths(Sampler[int]):
         batches = len(self) // self.batch_size
         order, rest = np.split(random.permutation(len(self)), [batches * self.batch_size])
         # Rows are sorted by length only within pools, which are small enough that batches differ between epochs.
-        pool_size = self.batch_size * max(1, min(50, batches // 8))
+        pool_size = self.batch_size * max(1, min(50, batches // self.pools))
         pool = np.arange(len(order)) // pool_size
         order = order[np.lexsort((self.lengths[order], pool))]
         shuffled_batches = random.permutation(order.reshape(-1, self.batch_size))
@@ -55,7 +58,8 @@ class SimilarLengths(Sampler[int]):
 class TCATrainer(CogformersTrainer):
     """A `Trainer` that fits IDF on the training split, batches by length and ends with the best evaluated model.
 
-    With an `eval_dataset` and no `eval_strategy`, it evaluates after each epoch.
+    With an `eval_dataset` and no `eval_strategy`, it evaluates after each epoch. A new head on a pretrained encoder
+    is first fitted on frozen features.
 
     Args:
         adaptive_twin: a trained model whose mean budgets on `eval_dataset` calibrate a fixed gate.
@@ -96,17 +100,25 @@ class TCATrainer(CogformersTrainer):
         if not self._idf_is_stale:
             self._fit_idf(self.model)
         self._calibrate(self.model)
+        self.cross_validation = self._fit_head(self.model)  # of that head, if one was fitted
 
     def call_model_init(self, trial: Any = None) -> Any:
         model = super().call_model_init(trial)
         if hasattr(self, "_rows"):
             self._fit_idf(model)
             self._calibrate(model)
+            self._fit_head(model)
         return model
 
     def _fit_idf(self, model: Any) -> None:
         if self._rows is not None:
             model.fit_idf(self._rows, getattr(self.processing_class, "all_special_ids", ()))
+
+    def _fit_head(self, model: Any) -> CrossValidation | None:
+        if self._rows is None or not needs_fitting(model):
+            return None
+        chosen = set(np.random.default_rng(self.args.seed).permutation(len(self._rows))[:MOST_ROWS].tolist())
+        return fit_head(model, [example for index, example in enumerate(self.train_dataset) if index in chosen])
 
     def _calibrate(self, model: Any) -> None:
         if self.adaptive_twin is not None:
@@ -133,6 +145,7 @@ class TCATrainer(CogformersTrainer):
             lengths=[len(row) for row in self._rows],
             batch_size=args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
             seed=args.seed if args.data_seed is None else args.data_seed,
+            pools=8 if _encoder_of(self.model) is None else 2,  # Under an encoder, padding costs far more.
         )
 
     def compute_loss(
@@ -160,9 +173,24 @@ class TCATrainer(CogformersTrainer):
             self._idf_is_stale = False
         self._kept.clear()
         self.kept_step = None
-        result = super().train(*args, **kwargs)
+        with self._fast_attention():
+            result = super().train(*args, **kwargs)
         self.kept_step = self._kept.finish(self.model)
         return result
+
+    @contextmanager
+    def _fast_attention(self) -> Iterator[None]:
+        """In bf16 on a CPU, the backward pass of fused attention is so slow that plain attention saves a quarter."""
+        encoder = _encoder_of(self.model)
+        if encoder is None or self.args.device.type != "cpu" or not self.args.bf16:
+            yield
+            return
+        before = encoder.config._attn_implementation
+        encoder.set_attn_implementation("eager")
+        try:
+            yield
+        finally:
+            encoder.set_attn_implementation(before)
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """An evaluation during training. The best is that of `metric_for_best_model` if it is set, then of the loss."""
@@ -182,6 +210,10 @@ class TCATrainer(CogformersTrainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         super()._load_from_checkpoint(resume_from_checkpoint, model)
         self._kept.load(Path(resume_from_checkpoint), self.args.device)
+
+
+def _encoder_of(model: Any) -> Model | None:
+    return getattr(model.bert, "pretrained", None)
 
 
 def _token_rows(dataset: Any) -> list[np.ndarray]:

@@ -1,22 +1,17 @@
 """Training the classifier from a labelled table."""
 
 import statistics
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
 from transformers import AutoModelForSequenceClassification, set_seed
 
-from ...classification.running import diagnose
-from ...common.inference import for_inference
-from ...common.loading import Model, Tokenizer, check_vocabulary, load_model
+from ...common.loading import Model, check_vocabulary
 from ...common.messages import log
 from ...common.options import takes_keywords
-from ...configuration import TCAConfig
 from ...errors import InputError, as_input_error, option
-from ...modeling_tca import TCAForSequenceClassification
 from ...tabular.reader import Source
+from ...tabular.texts import Texts
 from ..arguments import training_arguments
 from ..processes import on_main_process, start_processes
 from ..results import Metrics, RunResults
@@ -24,12 +19,20 @@ from ..run import run
 from ..run_folder import RunFolder
 from .conditions import CALIBRATED_BY
 from .data import LabelledData
+from .distillation import is_ready_teacher, take_embeddings, teacher_options, with_soft_labels
+from .models import starting_model
 from .options import ClassifierOptions
-from .recipe import ClassifierRecipe, resolve
+from .recipe import ClassifierRecipe, asks_for_evaluation, resolve
+from .scoring import advice, measure, saved_model, summary
 from .trainer import TCATrainer, mean_budgets
 
-# A rare word keeps most of its random start, which acts as noise. Starting small lets what it learns prevail.
-EMBEDDING_SCALE = 0.1
+ENCODER_TOKENS_AT_ONCE = 1024
+KEPT = {  # of the start, as a run says it
+    "intact": "Keeping the whole encoder of %s, under the classifier's own layers.",
+    "whole": "Keeping all the layers of %s.",
+    "embeddings": "Keeping only the embeddings of %s, under new layers.",
+    "teacher": "Distilling into a new, small model, which has the tokenizer of %s.",
+}
 
 
 @takes_keywords(ClassifierOptions)
@@ -38,64 +41,76 @@ def train_classifier(
     output: str | Path,
     validation: Source | None = None,
     test: Source | None = None,
+    unlabelled: Texts | None = None,
     *,
     options: ClassifierOptions,
 ) -> Metrics:
     """Train the classifier on a table, a folder of splits or a Hub data set, save it, and return its metrics.
 
-    The same call resumes an interrupted run.
+    The same call resumes an interrupted run. `unlabelled` are further texts to distil on.
     """
     recipe = resolve(options)
     start_processes(recipe)
-    results = fit(LabelledData(data, validation, test, recipe), output, recipe)
-    for split, metrics in (("Validation", results.validation), ("Test", results.test)):
-        if metrics:
-            log.info("%s accuracy is %.3f, and macro F1 %.3f.", split, metrics["accuracy"], metrics["macro_f1"])
+    labelled = LabelledData(data, validation, test, recipe, unlabelled, recipe.may_cross_validate())
+    results = fit(labelled, output, recipe, with_baseline=True)
+    for line in summary(results):
+        log.info("%s", line)
+    if remedy := advice(results, recipe, labelled):
+        log.warning("%s", remedy)
     return results.flat()
 
 
 def fit(
-    data: LabelledData, output: str | Path, recipe: ClassifierRecipe, budgets: list[float] | None = None
+    data: LabelledData,
+    output: str | Path,
+    recipe: ClassifierRecipe,
+    budgets: list[float] | None = None,
+    with_baseline: bool = False,
 ) -> RunResults:
     """One run. A fixed gate takes `budgets`, or else first trains the adaptive model that gives them."""
+    teacher: Model | None = None
 
-    def measure(trainer: Any, saved: Path) -> RunResults:
-        return on_main_process(lambda: _measure(data, saved))
+    def make_trainer(folder: RunFolder) -> TCATrainer:
+        nonlocal teacher
+        if recipe.starts_from == "teacher":
+            teacher = _teacher(data, recipe, folder.path / "teacher")
+        return _make_trainer(data, recipe, budgets, teacher, folder)
 
-    return run(output, recipe, data.identity, partial(_make_trainer, data, recipe, budgets), measure)
+    def measure_saved(trainer: Any, saved: Path) -> RunResults:
+        return on_main_process(lambda: measure(data, saved, trainer.cross_validation, teacher, with_baseline))
+
+    return run(output, recipe, data.identity, make_trainer, measure_saved)
 
 
 def budgets_of(saved: Path, data: LabelledData) -> list[float]:
     """Those that a saved adaptive model gives a fixed gate."""
-    return mean_budgets(_load(saved, data), data.tokenized.examples["validation"])
+    examples = data.tokenized.examples
+    return mean_budgets(saved_model(saved, data), examples.get("validation", examples["train"]))
 
 
-def _load(saved: Path, data: LabelledData) -> Model:
-    return load_model(AutoModelForSequenceClassification, saved).to(data.recipe.device)
-
-
-def _measure(data: LabelledData, saved: Path) -> RunResults:
-    """The metrics of the saved model in fp32, which are what `predict` gives whatever precision trained it."""
-    from ...classification.metrics import classification_metrics  # slow to import
-
-    model = for_inference(_load(saved, data))
-
-    def metrics(split: str) -> Metrics:
-        scores, layers = diagnose(model, data.tokenized.examples[split])
-        return classification_metrics(scores, data.targets[split], data.multi_label) | layers.as_metrics()
-
-    return RunResults(dict(data.counts), metrics("validation"), metrics("test") if "test" in data.splits else {})
+def _teacher(data: LabelledData, recipe: ClassifierRecipe, folder: Path) -> Model:
+    if recipe.start is not None and is_ready_teacher(recipe, data):
+        log.info(
+            "%s is the teacher. If it was trained on rows that are held out here, its figure is too high.",
+            recipe.start.name,
+        )
+        return recipe.start.model(AutoModelForSequenceClassification).to(recipe.device)
+    log.info("Training the teacher, in %s.", folder)
+    fit(data, folder, resolve(teacher_options(recipe)))
+    return saved_model(folder, data)
 
 
 def _make_trainer(
-    data: LabelledData, recipe: ClassifierRecipe, budgets: list[float] | None, folder: RunFolder
+    data: LabelledData, recipe: ClassifierRecipe, budgets: list[float] | None, teacher: Model | None, folder: RunFolder
 ) -> TCATrainer:
     if budgets is None and recipe.options.condition in CALIBRATED_BY:
         budgets = _train_adaptive_model(data, recipe.options, folder.path / "adaptive-twin")
     tokenizer, examples = data.tokenized
+    if recipe.start is not None:
+        log.info(KEPT[recipe.starts_from], recipe.start.name)
     set_seed(recipe.options.seed)
     with as_input_error():
-        model = _make_model(data, recipe, tokenizer)
+        model = starting_model(data, recipe)
     if budgets is not None:
         model.calibrate(budgets)
     elif model.config.gate == "fixed" and not model.bert.gate.is_set("fixed_budgets"):
@@ -105,15 +120,23 @@ def _make_trainer(
     check_vocabulary(len(tokenizer), model.config.vocab_size)
 
     train = examples["train"]
+    if teacher is not None:
+        take_embeddings(model, teacher)
+        train = with_soft_labels(teacher, data)
+    median_length = statistics.median(len(example["input_ids"]) for example in train)
+    evaluations = recipe.defaults(len(train)).evaluations
+    evaluates = bool(evaluations) or asks_for_evaluation(recipe.arguments)
+    validation = sorted(examples.get("validation", []), key=lambda example: len(example["input_ids"]))
     args = training_arguments(
         recipe,
         recipe.schedule(len(train)),
         folder,
         examples=len(train),
-        device_batch=64 if recipe.device.type == "cpu" else 256,
-        evaluations=6,
+        device_batch=_device_batch(recipe, median_length),
+        evaluations=evaluations or (6 if evaluates else 1),
         defaults={
-            "metric_for_best_model": recipe.best_metric,
+            "eval_strategy": "steps" if evaluates else "no",
+            "metric_for_best_model": recipe.best_metric if evaluates else None,
             "greater_is_better": recipe.greater_is_better,
             "per_device_eval_batch_size": 64,
             "weight_decay": 0.01,
@@ -124,11 +147,18 @@ def _make_trainer(
         model,
         args,
         train_dataset=train,
-        eval_dataset=sorted(examples["validation"], key=lambda example: len(example["input_ids"])),
+        eval_dataset=validation if evaluates else None,
         processing_class=tokenizer,
-        token_dropout=recipe.token_dropout(statistics.median(len(example["input_ids"]) for example in train)),
+        token_dropout=recipe.token_dropout(median_length),
         weight_average=recipe.weight_average,
     )
+
+
+def _device_batch(recipe: ClassifierRecipe, median_length: float) -> int:
+    """The most rows to take at once. On a CPU, an encoder is fastest on what fits into the caches."""
+    if recipe.device.type != "cpu":
+        return 256
+    return int(ENCODER_TOKENS_AT_ONCE // median_length) if recipe.starts_from == "intact" else 64
 
 
 def _train_adaptive_model(data: LabelledData, fixed: ClassifierOptions, output: Path) -> list[float]:
@@ -136,31 +166,3 @@ def _train_adaptive_model(data: LabelledData, fixed: ClassifierOptions, output: 
     adaptive = fixed.replace(condition=CALIBRATED_BY[str(fixed.condition)], push_to_hub=None, public=False)
     fit(data, output, resolve(adaptive))
     return on_main_process(lambda: budgets_of(output, data))
-
-
-def _make_model(data: LabelledData, recipe: ClassifierRecipe, tokenizer: Tokenizer) -> Model:
-    fields = recipe.model_fields | {
-        "id2label": dict(enumerate(data.names)),
-        "label2id": {name: index for index, name in enumerate(data.names)},
-        "problem_type": "multi_label_classification" if data.multi_label else "single_label_classification",
-        "text_pairs": "pair" in data.splits["train"],
-    }
-    start = recipe.start
-    if start is None:
-        sizes = {
-            "vocab_size": len(tokenizer),
-            "max_position_embeddings": recipe.max_length,
-            "pad_token_id": tokenizer.pad_token_id,
-        }
-        model = TCAForSequenceClassification(TCAConfig(**sizes | fields))
-        for table in model.bert.embeddings.children():
-            if isinstance(table, nn.Embedding):
-                table.weight.detach().mul_(EMBEDDING_SCALE)
-        return model
-    if start.config.model_type == "bert":
-        embeddings_only = recipe.starts_from == "embeddings"
-        return TCAForSequenceClassification.from_encoder(start.name, embeddings_only, revision=start.revision, **fields)
-    model = start.model(AutoModelForSequenceClassification, ignore_mismatched_sizes=True, **fields)
-    if start.config.id2label != model.config.id2label:  # The old head answers another question.
-        model.reset_head()
-    return model

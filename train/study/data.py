@@ -36,8 +36,8 @@ class StudyData:
     """
     Args:
         base: the folder that the study's paths start at.
-        is_format_1: whether cogformers 0.1.0 began the study. It locked options that do not apply, and pruned no
-            tokenizer, and new runs must pair with its runs.
+        is_format_1: whether cogformers 0.1.0 began the study. It locked options that do not apply, pruned no
+            tokenizer and kept no encoder intact, and new runs must pair with its runs.
 
     Attributes:
         identity: what the manifest locks.
@@ -55,9 +55,11 @@ class StudyData:
         given = (LMOptions if study.task == "lm" else ClassifierOptions).parse(settings)
 
         options = given.replace(min_rows=1) if is_format_1 else given
-        applied = skipping_idle(
-            options, {*written, "min_rows"} if is_format_1 else shared.keys() - own.keys(), self._open
-        )
+        if is_format_1 and isinstance(options, ClassifierOptions) and options.encoder is None:
+            first = options.replace(condition=next(iter(study.variants())))
+            options = options.replace(encoder=classifier_recipe.format_1_encoder(first))
+        excused = {*written, "min_rows", "encoder"} if is_format_1 else shared.keys() - own.keys()
+        applied = skipping_idle(options, excused, self._open)
         self.options = applied.options
         self.data = applied.result
         self.idle = applied.idle
@@ -123,10 +125,6 @@ class StudyData:
                 raise InputError(
                     f"With this `config`, the conditions {one} and {other} are one model. Leave it to them."
                 )
-        if len({recipe.starts_from for recipe in recipes.values()}) > 1:
-            raise InputError(
-                f"Say `encoder: whole` or `embeddings` for {self.name}, or its conditions would differ in that too."
-            )
 
     def _train_lm(self, data: LMData, options: Any, run: Run, study_folder: Path) -> dict[str, Any]:
         condition = self.study.lm_conditions().get(run.condition)
@@ -172,6 +170,8 @@ def _locked_settings(given: LMOptions | ClassifierOptions, written: dict[str, An
     """With paths as the file has them, so that the study can be moved."""
     locked = settings_identity(given) | {name: written.get(name) for name in ("from_model", "tokenizer")}
     del locked["seed"]
+    if locked.get("validation_share") == classifier_recipe.VALIDATION_SHARE:
+        del locked["validation_share"]
     if "min_rows" in given.chosen():
         locked["min_rows"] = given.min_rows
     return locked

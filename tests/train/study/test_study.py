@@ -161,4 +161,6 @@ def test_exponents_are_numbers(tmp_path):
 @pytest.mark.parametrize("path", sorted((TESTS.parent / "examples").glob("**/*.yaml")), ids=lambda path: path.name)
 def test_examples_list_their_runs(path, capsys):
     cli("study", path, "--dry-run")
-    assert len(capsys.readouterr().out.splitlines()) == len(read_study(path).runs()) + 1 > 2
+    study = read_study(path)
+    planned = study.analyses() if study.task == "scoring" else study.runs()
+    assert len(capsys.readouterr().out.splitlines()) == len(planned) + 1 > 2
