@@ -11,6 +11,7 @@ import pandas as pd
 from ..figures import COLOURS, MARKERS, figure_file, short_names
 
 PANELS_IN_A_ROW = 3
+PAGE_WIDTH = 6.5  # inches
 
 
 class _Series(NamedTuple):
@@ -34,14 +35,28 @@ def _margins(rows: pd.DataFrame, centre: str) -> np.ndarray:
     return np.abs([rows[centre] - rows.low, rows.high - rows[centre]])
 
 
+class _Legend(NamedTuple):
+    columns: int
+    height: float  # in inches
+
+
+def _legend(results: pd.DataFrame, width: float) -> _Legend:
+    """As many columns as fit into a figure's width."""
+    labels = short_names(list(results.model.unique()))
+    column_width = 0.65 + 0.07 * max(map(len, labels))
+    columns = max(1, int(width // column_width))
+    return _Legend(columns, 0.2 * math.ceil(len(labels) / columns))
+
+
 def save_effect_figure(results: pd.DataFrame, path: str | Path) -> None:
     """A panel for each contrast and group, with a line at no effect."""
     titles = results.contrast.str.replace(" - ", " − ")
     panels = dict(list(results.groupby(titles + "\n" + results.group if "group" in results else titles, sort=False)))
     columns = min(len(panels), PANELS_IN_A_ROW)
     rows = math.ceil(len(panels) / columns)
-    height = 2.6 * rows + 0.2 * results.model.nunique()
-    with figure_file(path, (max(2.6 * columns, 4), height)) as figure:
+    width = max(max(2.6, 0.25 * results.model.nunique()) * columns, 4)
+    legend = _legend(results, width)
+    with figure_file(path, (width, 2.6 * rows + legend.height)) as figure:
         grid = figure.subplots(rows, columns, sharey=True, squeeze=False)
         for panel, (title, own) in zip(grid.flat, panels.items(), strict=False):
             panel.axhline(0, color="0.6", linewidth=0.8)
@@ -55,7 +70,7 @@ def save_effect_figure(results: pd.DataFrame, path: str | Path) -> None:
             panel.remove()
         for panel in grid[:, 0]:
             panel.set_ylabel(f"effect in {results.unit[0]}, 95% interval")
-        figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper left")
+        figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper left", ncols=legend.columns)
 
 
 def save_accuracy_figure(results: pd.DataFrame, path: str | Path) -> None:
@@ -63,7 +78,8 @@ def save_accuracy_figure(results: pd.DataFrame, path: str | Path) -> None:
     suites = results.drop_duplicates("suite")
     places = np.arange(len(suites))
     models = results.model.nunique()
-    with figure_file(path, (6.5, 0.8 + 0.2 * models + (0.12 + 0.06 * models) * len(suites))) as figure:
+    legend = _legend(results, PAGE_WIDTH)
+    with figure_file(path, (PAGE_WIDTH, 0.8 + legend.height + (0.12 + 0.06 * models) * len(suites))) as figure:
         panel = figure.subplots()
         if suites.chance.notna().any():
             panel.vlines(suites.chance, places - 0.5, places + 0.5, color="0.6", linewidth=0.8, label="chance")
@@ -72,4 +88,4 @@ def save_accuracy_figure(results: pd.DataFrame, path: str | Path) -> None:
         panel.set_yticks(places, list(suites.suite))
         panel.grid(axis="y", color="0.92")
         panel.set(xlabel="accuracy, with its 95% interval", xlim=(-0.02, 1.02), ylim=(len(suites) - 0.5, -0.5))
-        figure.legend(loc="outside upper left")
+        figure.legend(loc="outside upper left", ncols=legend.columns)
