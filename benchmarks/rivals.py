@@ -1,5 +1,9 @@
 """What a user with few labels would try instead of us. Each rival's settings are chosen on validation rows."""
 
+import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +18,7 @@ from cogformers.common.inference import batches_by_length, for_inference
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_LENGTH = 512  # as ours
+KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}  # as `reusing_memory` does
 
 
 def _texts(rows: pd.DataFrame) -> pd.DataFrame:
@@ -46,6 +51,17 @@ def frozen_accuracy(train: pd.DataFrame, validation: pd.DataFrame, test: pd.Data
     models = [LogisticRegression(C=c, max_iter=1000).fit(known, train.label) for c in (0.1, 0.3, 1, 3, 10, 30, 100)]
     best = max(models, key=lambda model: model.score(held_out, validation.label))
     return float(best.score(features(test), test.label))
+
+
+def setfit_run(train: pd.DataFrame, test: pd.DataFrame, seed: int, bf16: bool) -> dict[str, float]:
+    """Its accuracy and its time, with our precision, threads and allocator setting, under $SETFIT_PYTHON."""
+    job = {"model": MINILM, "train": train.to_dict("list"), "test": test.to_dict("list"), "seed": seed, "bf16": bf16}
+    command = [os.environ.get("SETFIT_PYTHON", sys.executable), str(Path(__file__).with_name("setfit_side.py"))]
+    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())} | KEEPING_MEMORY
+    done = subprocess.run(
+        command, input=json.dumps(job), stdout=subprocess.PIPE, text=True, env=environment, check=True
+    )
+    return json.loads(done.stdout)
 
 
 @torch.no_grad()

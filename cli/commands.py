@@ -181,6 +181,8 @@ def reading_times(args: Namespace, options: ReadingTimeOptions) -> None:
         inputs += model_files(options.reference.partition(",")[0])
     _check_analysis(args, inputs, "comparisons", "selection", "predictors")
     fit = analysis.reading_times(args.models, args.data, options=options)
+    if args.selection and fit.selection.empty:
+        log.warning("%s has no rows: a choice needs two models beside any reference.", args.selection)
     for test in fit.comparisons.itertuples(index=False):
         log.info(
             f"{test.time_column}: ΔLL({test.model}) − ΔLL({test.against}) = {test.difference:.4f}, "

@@ -50,3 +50,16 @@ def classifier_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("classifier") / "model"
     train_classifier(reviews(120), folder, **CLASSIFIER_OPTIONS | {"max_steps": 60, "learning_rate": 3e-3})
     return folder
+
+
+@pytest.fixture(scope="session")
+def encoder_folder(tmp_path_factory, classifier_folder):
+    """A small BERT with random weights and a tokenizer."""
+    from support import random_encoder
+    from transformers import AutoTokenizer
+
+    folder = tmp_path_factory.mktemp("encoder")
+    torch.manual_seed(0)
+    random_encoder().save_pretrained(folder)
+    AutoTokenizer.from_pretrained(classifier_folder).save_pretrained(folder)
+    return folder

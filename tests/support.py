@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 import pandas as pd
 import torch
 import yaml
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from cogformers import (
     LimitedMemoryForCausalLM,
@@ -52,6 +52,20 @@ ARCHITECTURES = {
     "mamba": SIZES | {"state_size": 4},
     "rwkv": SIZES | {"attention_hidden_size": 16, "rescale_every": 1, "context_length": 64},
 }
+ENCODER = ATTENTION | {"num_hidden_layers": 1, "max_position_embeddings": 34}
+ENCODERS = {
+    "bert": ENCODER,
+    "roberta": ENCODER | {"type_vocab_size": 1},
+    "xlm-roberta": ENCODER | {"type_vocab_size": 1},
+    "mpnet": ENCODER,
+    "distilbert": {"dim": 16, "n_layers": 1, "n_heads": 2, "hidden_dim": 24, "max_position_embeddings": 34},
+}
+
+
+def random_encoder(kind="bert"):
+    """With a masked-language head and no pooler, as most are published."""
+    config = AutoConfig.for_model(kind, **ENCODERS[kind], vocab_size=400, initializer_range=0.2)
+    return AutoModelForMaskedLM.from_config(config)
 
 
 def random_model(kind="gpt2", auto=AutoModelForCausalLM, **fields):

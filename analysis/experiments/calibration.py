@@ -32,15 +32,33 @@ def slopes_in_ms(variants: list[Variant], source: str, options: EffectOptions) -
         own = fits[fits.model == variant.name].filter(like=SLOPE)
         if len(own) != 1:
             raise InputError(f"{source} must have one fit of {variant.name}, and has {len(own)}.")
+        _check_fit(fits[fits.model == variant.name].iloc[0], variant, source, options)
         slopes[variant.name] = own.to_numpy(float)[0]
     return slopes
 
 
+def _check_fit(fit: pd.Series, variant: Variant, source: str, options: EffectOptions) -> None:
+    """Its slopes must be in ms, and for surprisal as the effects define it."""
+    if fit.get("time_unit") == "other":
+        raise InputError(f"The times behind {source} are not in ms, so it cannot give effects in ms.")
+    if "boundary_correction" not in fit or fit["boundary_correction"] == "":  # It fitted ready surprisals.
+        return
+    context_words = pd.to_numeric(fit.get("context_words"), errors="coerce")
+    fitted = {
+        "boundary_correction": str(fit["boundary_correction"]).lower() == "true",
+        "context_words": None if pd.isna(context_words) else context_words,
+    }
+    wanted = options.replace(**{"context_words": variant.context_words} if variant.context_words is not None else {})
+    for name, value in fitted.items():
+        if value != getattr(wanted, name):
+            raise InputError(f"{source} was fitted with another {option(name)} than these effects have.")
+
+
 def _stored_fits(table: Table) -> pd.DataFrame:
     frame = table.frame()
-    return (
-        frame.filter(like=SLOPE).apply(numbers, decimal=".").assign(model=cells_as_text(frame[table.column("model")]))
-    )
+    model = cells_as_text(frame[table.column("model")])
+    described = frame.filter(["time_unit", "boundary_correction", "context_words"]).apply(cells_as_text)
+    return frame.filter(like=SLOPE).apply(numbers, decimal=".").assign(model=model, **described)
 
 
 def _new_fits(variants: list[Variant], source: str, options: EffectOptions) -> pd.DataFrame:

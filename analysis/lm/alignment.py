@@ -77,13 +77,13 @@ def _gaps(words: list[str]) -> Iterator[str]:
     previous_leans_right = False
     for word in words:
         lean = quotations.lean(word, previous)
-        is_joined = previous_leans_right or lean.left or _is_unspaced(previous[-1] + word[0])
+        is_joined = previous_leans_right or lean.left or is_unspaced(previous[-1] + word[0])
         yield "" if is_joined else " "
         previous = word
         previous_leans_right = lean.right
 
 
-def _is_unspaced(seam: str) -> bool:
+def is_unspaced(seam: str) -> bool:
     return not seam.isascii() and bool(_UNSPACED.search(seam)) and not regex.search(r"\p{Cased_Letter}", seam)
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import regex
 from scipy import sparse
 
 from ...common.allocator import each_reusing_memory, reusing_memory
@@ -26,11 +27,14 @@ from ...tabular.texts import Texts
 from ...tabular.writer import with_columns
 from ..options import METHOD_COLUMNS, SurprisalOptions
 from ..sentence_ends import sentence_ends
+from .alignment import is_unspaced
 from .models import say_method, scorers
 from .reduction import Extras
 from .scorer import Scorer
 from .scores import NO_PREDICTION, Shares, TextScores
 from .word_input import Chunk, open_words
+
+_GOES_ON = regex.compile(r"[\p{L}\p{M}\p{N}]")
 
 Columns = dict[str, np.ndarray]
 Measure = Callable[[TextScores, Shares], Columns]
@@ -83,6 +87,11 @@ def _scored_chunks(
     roles = first.columns.described() if source.has_word_rows else "a text a row"
     log.info("Reading %s (%s). It starts: %r.", source.table.name, roles, " ".join(first.texts[0][:8]))
 
+    own_sentences = [name for name in source.table.columns if regex.search(r"(?i)^sent(ence)?.?(id|n)", str(name))]
+    if options.level == "sentence" and source.has_word_rows and own_sentences:
+        remedy = option("region_column", own_sentences[0])
+        log.warning("Sentences are found by their punctuation. For the table's own, pass %s instead.", remedy)
+
     separator = options.word_separator if source.has_word_rows else " "  # Running text has its own spaces.
     is_one_of_several = len(variants) > 1  # Their tables follow each other, and must then have the same columns.
     extras = Extras(options.entropy, options.next_words)
@@ -125,7 +134,7 @@ def _measures(text: TextScores, shares: Shares, scorer: Scorer, options: Surpris
     if corrected:
         nats["surprisal_uncorrected"] = text.surprisal(shares, corrected=False)
     has_tokens = np.diff(shares.indptr) > 0
-    edges = _edge_predictions(text, shares, has_tokens)
+    edges = _edge_predictions(text, shares, has_tokens, scorer.options.context_words)
     if options.entropy:
         nats["entropy"] = text.entropy[edges.before]
         nats["next_entropy"] = text.entropy[edges.after]
@@ -135,10 +144,8 @@ def _measures(text: TextScores, shares: Shares, scorer: Scorer, options: Surpris
         columns["tokens"] = shares.sum(1)
     for rank in range(text.next_tokens.shape[1]):
         spelt = _spelt(text.next_tokens[edges.after, rank], scorer)
-        columns[f"next_word_{rank + 1}"] = np.where(has_tokens, spelt, "")
-        columns[f"next_probability_{rank + 1}"] = np.where(
-            has_tokens, text.next_probabilities[edges.after, rank], np.nan
-        )
+        columns[f"next_word_{rank + 1}"] = np.where(edges.after != NO_PREDICTION, spelt, "")
+        columns[f"next_probability_{rank + 1}"] = text.next_probabilities[edges.after, rank]
     return columns
 
 
@@ -149,11 +156,14 @@ class _Edges(NamedTuple):
     after: np.ndarray  # the one after its last token
 
 
-def _edge_predictions(text: TextScores, shares: Shares, has_tokens: np.ndarray) -> _Edges:
+def _edge_predictions(text: TextScores, shares: Shares, has_tokens: np.ndarray, context_words: int | None) -> _Edges:
     shares.sort_indices()
     edges = _Edges(*np.full((2, len(has_tokens)), NO_PREDICTION))
     edges.before[has_tokens] = text.prediction_of_token[shares.indices[shares.indptr[:-1][has_tokens]]]
-    edges.after[has_tokens] = text.prediction_of_token[shares.indices[shares.indptr[1:][has_tokens] - 1]] + 1
+    # With `context_words`, the prediction that closes a word has seen one word more than the next word may.
+    last = text.prediction_of_token[-1:] + 1 if context_words is None else [NO_PREDICTION]
+    after_token = np.append(text.prediction_of_token[1:], last).astype(int)
+    edges.after[has_tokens] = after_token[shares.indices[shares.indptr[1:][has_tokens] - 1]]
     return edges
 
 
@@ -162,7 +172,7 @@ def _spelt(ids: np.ndarray, scorer: Scorer) -> np.ndarray:
     words = []
     for token in ids.tolist():
         piece = scorer.tokenizer.decode([token]).removeprefix("##")
-        is_ending = not scorer.starts_with_space[token] and piece[:1].lower() != piece[:1].upper()
+        is_ending = not scorer.starts_with_space[token] and _GOES_ON.match(piece) and not is_unspaced(piece[0])
         words.append(f"…{piece}" if is_ending else piece.strip() or repr(piece)[1:-1])
     return np.array(words, object)
 

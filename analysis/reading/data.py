@@ -6,7 +6,7 @@ import pandas as pd
 from ...common.messages import log
 from ...errors import InputError, option
 from ...tabular.cells import cells_as_text, numbers
-from ...tabular.column_names import TIME, WORD
+from ...tabular.column_names import TIME, WORD, column_key
 from ...tabular.reader import Source, open_table
 from ..lm.word_roles import checked_roles, named_roles, refuse_one_word_of_each_sentence
 from ..lm.word_tables import WordColumns, rebuild
@@ -61,6 +61,11 @@ class ReadingData:
         self.lagged_covariates = [f"covariate_{name}" for name in options.lagged_covariate]
         for name, column in zip(options.lagged_covariate, self.lagged_covariates, strict=True):
             self.words[column] = self._word_values(name)[self.words.index]
+        predictors = [*options.covariate, *options.lagged_covariate, *dict.fromkeys(options.surprisal_column)]
+        keys = list(map(column_key, predictors))
+        for name in predictors:
+            if keys.count(column_key(name)) > 1:
+                raise InputError(f"Column {name!r} is named twice as a covariate or a surprisal, and can be only one.")
         for name in (*options.covariate, *options.lagged_covariate):
             if self.table.column_if_any(name) in self.times:
                 raise InputError(f"Column {name!r} holds the times that are fitted, so it cannot be a covariate.")

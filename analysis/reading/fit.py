@@ -61,7 +61,9 @@ def reading_times(
 
     `models` are names with any settings, `Variant`s, or a mapping from labels to those or to loaded models.
     """
-    variants = _with_reference(as_variants(models), options)
+    variants = as_variants(models)
+    options = options.replace(reference=_reference_name(variants, options))
+    variants = _with_reference(variants, options)
     _check_models(variants, options)
     reading = ReadingData(data, options, needs_context=bool(variants))
     predictors = Predictors(reading)
@@ -83,7 +85,8 @@ def reading_times(
             kept &= ~drops
         included[f"included_{column}"] = kept
         contest = Contest(predictors, column, kept)
-        results += [contest.results[name] | methods.get(name, {}) for name in reading.surprisals]
+        unit = {"time_unit": "other"} if options.time_unit == "other" else {}
+        results += [contest.results[name] | unit | methods.get(name, {}) for name in reading.surprisals]
         comparisons += contest.comparisons(options.reference)
         selections += contest.selections(_sweeps(variants, options), options.reference)
 
@@ -96,6 +99,19 @@ def reading_times(
         variants={variant.name: variant for variant in variants},
         selection=pd.DataFrame(selections, columns=None if selections else ["among", "time_column"]),
     )
+
+
+def _reference_name(variants: list[Variant], options: ReadingTimeOptions) -> str | None:
+    """The name of the model that the reference is, however its path or its settings are spelt."""
+    if options.reference in (None, *options.surprisal_column, *(variant.name for variant in variants)):
+        return options.reference
+
+    def identity(variant: Variant) -> tuple[Path, dict[str, Any]]:
+        return Path(variant.source).resolve(), replace(variant, label=None).settings()
+
+    wanted = identity(Variant.of(options.reference))
+    named = (variant for variant in variants if not variant.is_loaded)
+    return next((variant.name for variant in named if identity(variant) == wanted), options.reference)
 
 
 def _with_reference(variants: list[Variant], options: ReadingTimeOptions) -> list[Variant]:

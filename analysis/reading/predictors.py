@@ -22,17 +22,18 @@ class Predictors:
 
     Attributes:
         baseline: the predictors that every regression has.
+        before_lags: the paper's exclusions that come before the lags, under its convention.
         surprisals: those that each model adds, by its name.
     """
 
     def __init__(self, reading: ReadingData) -> None:
         self.reading = reading
         self.as_paper = reading.options.convention == "paper"
-        self._before_lags: list[Exclusion] = []
+        self.before_lags: list[Exclusion] = []
         if self.as_paper:
             words = all_words(reading.texts)[reading.word_of_row]
             times = pd.DataFrame(reading.times)
-            self._before_lags += paper_exclusions.before_lags(
+            self.before_lags += paper_exclusions.before_lags(
                 reading.table, reading.frame, words, times, reading.options
             )
         self.baseline = pd.concat([self._baseline(), *map(self._covariate, reading.options.covariate)], axis=1)
@@ -57,7 +58,7 @@ class Predictors:
         """Each reason to drop rows, in the order in which they apply."""
         reading = self.reading
         options = reading.options
-        yield from self._before_lags
+        yield from self.before_lags
         for condition, is_met in reading.meets.items():
             yield Exclusion(f"not {condition}", ~is_met)
         yield Exclusion("no time", np.isnan(times))
@@ -113,7 +114,7 @@ class Predictors:
         reading = self.reading
         rows = reading.by_row(words.assign(sentence=(words.sentence_position == 1).cumsum()))
         rows = rows.assign(reader=reading.participants, word=reading.word_of_row)
-        is_dropped = np.any([exclusion.drops for exclusion in self._before_lags], axis=0)
+        is_dropped = np.any([exclusion.drops for exclusion in self.before_lags], axis=0)
         left = rows[~is_dropped].sort_values("word", kind="stable")
         if left.duplicated(["reader", "word"]).any():
             raise InputError("The paper's lags need one row for each participant and word, and some words have more.")

@@ -16,7 +16,7 @@ SHOWN_VALUES = 8
 
 
 def meets(condition: str, table: Table, frame: pd.DataFrame, decimal: str | None) -> np.ndarray:
-    """Whether each row does. A missing number is neither below nor above anything."""
+    """Whether each row does. A missing number meets no condition, as in R."""
     parts = _CONDITION.fullmatch(condition)
     if parts is None or re.search(r"[<>=]", parts["value"]):
         raise InputError(
@@ -27,9 +27,11 @@ def meets(condition: str, table: Table, frame: pd.DataFrame, decimal: str | None
     if parts["sign"] in _ORDER:
         is_met = _ORDER[parts["sign"]](numbers(column, decimal), _number(parts["value"], condition))
     else:
-        values = [_unquoted(value.strip()) for value in parts["value"].split("|")]
+        values = [value.strip() for value in parts["value"].split("|")]
         is_among = np.any([_equals(column, value, decimal) for value in values], axis=0)
         is_met = ~is_among if parts["sign"] == "!=" else is_among
+        if parts["sign"] == "!=" and holds_numbers(column, least_share=1):
+            is_met = is_met & numbers(column, decimal).notna().to_numpy()
     if not is_met.any():
         raise InputError(f"No row of {table.name} meets the condition {condition!r}.")
     return np.asarray(is_met)
@@ -52,8 +54,14 @@ def _equals(column: pd.Series, value: str, decimal: str | None) -> np.ndarray:
     cells = cells_as_text(column)
     if re.fullmatch(r"[+-]?\d*\.?\d+", value) and holds_numbers(column, least_share=1):
         is_equal = numbers(column, decimal) == float(value)
+        spellings = cells[is_equal].unique()
+        if len(spellings) > 1 and float(value) % 1:  # such as the ids 1.1 and 1.10
+            raise InputError(
+                f"Column {column.name!r} holds both {spellings[0]} and {spellings[1]}. Put quotes around each value "
+                f'that you mean, as in "{spellings[0]}".'
+            )
     else:
-        is_equal = cells == value
+        is_equal = cells == _unquoted(value)
     if not is_equal.any():
         shown = ", ".join(map(repr, cells.unique()[:SHOWN_VALUES]))
         raise InputError(f"Column {column.name!r} never holds {value!r}. Its first values are {shown}.")

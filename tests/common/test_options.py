@@ -16,7 +16,7 @@ from cogformers.errors import InputError
         (analysis.reading_times, "folds", 10),
         (analysis.inspect_models, "prompts", None),
         (train.train_lm, "preset", None),
-        (train.train_classifier, "validation_share", 0.1),
+        (train.train_classifier, "min_rows", 2),
         (train.run_study, "keep_weights", False),
     ],
 )

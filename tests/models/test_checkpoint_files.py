@@ -10,7 +10,7 @@ WITH_A_MEMORY = {*SHARED, "memory.py", "noisy_attention.py", "noisy_attention_tr
 CARRIED = {
     tiny_lm: {*WITH_A_MEMORY, "modeling_wmgpt2.py"},
     tiny_wrapped: {*WITH_A_MEMORY, "modeling_limited.py"},
-    tiny_classifier: {*SHARED, "modeling_tca.py"},
+    tiny_classifier: {*SHARED, "modeling_tca.py", "modeling_tca_layers.py", "modeling_tca_encoder.py"},
 }
 ALL_CARRIED = set().union(*CARRIED.values())
 

@@ -194,11 +194,11 @@ def test_from_encoder():
         ["A short one.", "A longer text, with a pair"], ["Yes", "No"], padding=True, return_tensors="pt"
     )
     bert, real = BertModel.from_pretrained(MINILM), batch.attention_mask.bool()
-    whole = TCAForSequenceClassification.from_encoder(MINILM, **CONDITIONS["sa"], num_labels=5)
+    whole = TCAForSequenceClassification.from_encoder(MINILM, False, **CONDITIONS["sa"], num_labels=5)
     assert_close(whole.bert(**batch).last_hidden_state[real], bert(**batch).last_hidden_state[real], atol=1e-4, rtol=0)
     assert whole(**batch).logits.shape == (2, 5)
 
-    default = TCAForSequenceClassification.from_encoder(MINILM).bert
+    default = TCAForSequenceClassification.from_encoder(MINILM, embeddings_only=True).bert
     assert len(default.encoder.layer) == 2
     assert_close(default.embeddings.word_embeddings.weight, bert.embeddings.word_embeddings.weight)
     assert not torch.allclose(default.encoder.layer[0].output.dense.weight, bert.encoder.layer[0].output.dense.weight)

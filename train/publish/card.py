@@ -44,7 +44,8 @@ def model_card(config: dict[str, Any], record: dict[str, Any], repository: str |
     memory = config.get("memory", "noisy")
     of_any_memory = {field for keys in MEMORY_KEYS.values() for field in keys.values()} | {"precision_penalty"}
     of_this_memory = {*MEMORY_KEYS[memory].values(), *(["precision_penalty"] if memory == "noisy" else [])}
-    fields = [name for name in kind.own_fields() if name not in (of_any_memory - of_this_memory) | {"text_config"}]
+    not_shown = (of_any_memory - of_this_memory) | {"text_config", "pretrained_encoder"}
+    fields = [name for name in kind.own_fields() if name not in not_shown]
     task = "text-generation" if is_lm else "text-classification"
     header = ModelCardData(
         library_name="transformers",
@@ -65,6 +66,8 @@ def model_card(config: dict[str, Any], record: dict[str, Any], repository: str |
         is_sampled=memory in ("noisy", "fading") and config.get("memory_noise"),
         task=task,
         repository=repository if repository and re.fullmatch(r"[\w./-]+", repository) else "OWNER/NAME",
+        encoder=(config.get("pretrained_encoder") or {}).get("model_type"),
+        is_cross_validated="eval_folds" in metrics,
         labels=[] if is_lm else list(config.get("id2label", {}).values()),
         tables={
             "Metrics": {k: v for k, v in metrics.items() if k.startswith(("eval_", "test_")) and not timing.search(k)},

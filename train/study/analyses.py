@@ -55,6 +55,10 @@ def read_analyses(plan: AnalysisPlan, base: Path, is_format_1: bool = False) -> 
     found = [_reading_times(name, located(entry, base), is_format_1) for name, entry in plan.reading_times.items()]
     for name, entry in plan.effects.items():
         calibrated_by = entry["calibrate"] if str(entry.get("calibrate")) in plan.reading_times else None
+        for fit in found:
+            is_its_fit = (fit.kind, fit.name) == ("reading_times", calibrated_by)
+            if is_its_fit and (len(fit.options.time_column) > 1 or fit.options.time_unit == "other"):
+                raise InputError(f"To calibrate {name}, {calibrated_by} must fit one column of times, in ms or s.")
         own = entry | {"calibrate": None} if calibrated_by else entry
         found.append(_effects(name, located(own, base), calibrated_by))
     return found + [_suites(name, located(entry, base)) for name, entry in plan.suites.items()]
@@ -68,7 +72,8 @@ def _reading_times(name: str, entry: dict[str, Any], is_format_1: bool) -> Analy
     given = ReadingTimeOptions.parse(_options(entry))
     applied = skipping_idle(given, entry if is_format_1 else (), lambda options: ReadingData(entry["data"], options))
     reading = applied.result
-    baseline = Predictors(reading).baseline
+    predictors = Predictors(reading)
+    baseline = predictors.baseline
     records = [
         reading.texts,
         reading.words.to_dict("list"),
@@ -76,6 +81,7 @@ def _reading_times(name: str, entry: dict[str, Any], is_format_1: bool) -> Analy
         reading.participants.tolist(),
         [column.tolist() for column in reading.times.values()],
         *(is_met.tolist() for is_met in reading.meets.values()),
+        *(exclusion.drops.tolist() for exclusion in predictors.before_lags),
         *(baseline[column].tolist() for column in baseline.filter(like="covariate_")),
     ]
     identity = given.chosen() | {"stimuli": None, "records": digest(records)}

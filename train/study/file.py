@@ -76,6 +76,10 @@ class AnalysisPlan(Options, kw_only=True, frozen=True):
             keywords = set(map(keyword_of, getattr(self, kind)[name]))
             if "data" not in keywords or keywords & {"trust_remote_code", "reference"}:
                 raise InputError(f"Each entry of {kind} needs `data`, and cannot hold trust_remote_code or reference.")
+            data = getattr(self, kind)[name]["data"]
+            paths = data if kind == "suites" and isinstance(data, list) and data else [data]
+            if not all(isinstance(path, str) and path for path in paths):
+                raise InputError(f"The `data` of {name} must be a path, and is {data!r}.")
 
     def analyses(self) -> list[tuple[str, str]]:
         """The kind and the name of each."""

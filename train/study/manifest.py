@@ -1,6 +1,7 @@
 """A study's manifest, which locks its data and settings so that all its runs can be paired."""
 
 import json
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -57,13 +58,18 @@ def lock_manifest(folder: Path, study: Study, identities: dict[str, dict[str, An
         _warn_of_other_libraries(manifest)
 
 
-def lock_scoring_manifest(folder: Path, shared: dict[str, Any], analyses: dict[str, dict[str, Any]]) -> None:
-    """Record a scoring study's plan, models and analyses. Only further analyses may join them later."""
+def lock_scoring_manifest(
+    folder: Path, shared: dict[str, Any], analyses: dict[str, dict[str, Any]], is_done: Callable[[str], bool]
+) -> None:
+    """Record a scoring study's plan, models and analyses. What has no result yet may still be corrected."""
     present = json.loads(json.dumps({"task": "scoring", **shared, "datasets": analyses}))
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / LOCK):
         manifest = present | _stored_or_new(folder, "scoring")
         stored = manifest["datasets"]
+        if manifest["task"] == "scoring":
+            stored = {name: identity for name, identity in stored.items() if is_done(name)}
+            manifest = manifest if stored else manifest | present
         before = {name: manifest[name] for name in present} | {"datasets": present["datasets"] | stored}
         all_analyses = {"datasets": stored | present["datasets"]}
         changes = differences(before, present | all_analyses)

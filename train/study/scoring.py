@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,8 @@ def run_scoring_study(study: ScoringStudy, file: Path, folder: Path, options: St
         "reference": study.reference,
         "models": {model.name: _identity(model) for model in models},
     }
-    lock_scoring_manifest(folder, locked, {f"{entry.kind}.{entry.name}": entry.identity for entry in analyses})
+    identities = {f"{entry.kind}.{entry.name}": entry.identity for entry in analyses}
+    lock_scoring_manifest(folder, locked, identities, partial(_is_done, folder))
 
     with FileLock(folder / LOCK):
         for entry in analyses:
@@ -51,6 +53,11 @@ def run_scoring_study(study: ScoringStudy, file: Path, folder: Path, options: St
                 _save(found, entry, folder)
         saved = {(entry.kind, entry.name): _folder(folder, entry) for entry in analyses}
         return ScoringResults(write_analyses_report(folder, study.plan, saved, [file]))
+
+
+def _is_done(folder: Path, analysis: str) -> bool:
+    kind, _, name = analysis.partition(".")
+    return table_path(folder, kind, name).with_name(DONE).exists()
 
 
 def _located(model: Variant, base: Path) -> Variant:

@@ -7,6 +7,7 @@ from support import random_model
 from transformers import AutoTokenizer
 
 from cogformers.analysis import surprisal
+from cogformers.analysis.sentence_ends import sentence_ends
 
 TEXTS = ["The value is returned. Mr. Lee names it.", "", "The value is a name"]
 
@@ -46,7 +47,7 @@ def test_the_next_words_are_the_models_likeliest(plain):
         for shown, token in zip(table.filter(like="next_word").loc[row], expected.indices, strict=True):
             piece = tokenizer.decode([token])
             assert shown.removeprefix("…") == (piece.strip() or repr(piece)[1:-1])
-            assert shown.startswith("…") == piece[0].isalpha()
+            assert shown.startswith("…") == piece[0].isalnum()
 
 
 def test_under_noise_the_next_word_has_the_probability_that_its_surprisal_says(lm_folder):
@@ -55,3 +56,19 @@ def test_under_noise_the_next_word_has_the_probability_that_its_surprisal_says(l
     wanted = 2 ** -table.surprisal.to_numpy()[1:, None]
     is_listed = wanted[:, 0] > probabilities[:, -1]
     assert is_listed.any() and np.isclose(probabilities, wanted, rtol=1e-4).any(1)[is_listed].all()
+
+
+def test_the_next_word_has_no_more_context_than_any_other(plain):
+    model, tokenizer = plain
+    table = surprisal(model, TEXTS[2:], tokenizer, level="token", entropy=True, next_words=1, context_words=1)
+    assert_allclose(table.next_entropy, table.entropy.shift(-1))
+    assert table.next_word_1.iloc[-1] == ""
+
+
+@pytest.mark.parametrize(
+    "text", ['He said " Go . "|" No . "|She left .', "Cats vs. Dogs.|See Fig. 2 ( now ! )|It ends. ", "One.|Two"]
+)
+def test_where_sentences_end(text):
+    sentences = [sentence.split(" ") for sentence in text.split("|")]
+    ends = sentence_ends([word for sentence in sentences for word in sentence])
+    assert np.flatnonzero(ends[:-1]).tolist() == (np.cumsum(list(map(len, sentences)))[:-1] - 1).tolist()

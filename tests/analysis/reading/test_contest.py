@@ -154,3 +154,26 @@ def test_the_command_chooses_within_each_sweep_and_scores_the_reference(lm_folde
     )
     assert list(read_tsv(tmp_path / "chosen.tsv").models) == [2, 3] and len(read_tsv(tmp_path / "out.tsv")) == 4
     assert "chosen inside the training folds" in (tmp_path / "a.svg").read_text(encoding="utf-8")
+
+
+def test_a_condition_takes_no_missing_number_and_no_other_id():
+    table = words(0).assign(correct=["1", "0", "", "1"] * 100, passage=["1.1", "1.10"] * 200)
+
+    def rows(condition):
+        return reading_times([], table, surprisal_column="true", where=condition, **PLAIN).results.rows[0]
+
+    assert rows("correct!=0") == rows("correct=1") == rows('passage!="1.1"') == 200
+    with pytest.raises(InputError, match=r"both 1\.1 and 1\.10"):
+        rows("passage!=1.1")
+
+
+@pytest.mark.parametrize("twice", [{"covariate": "true"}, {"lagged_covariate": "True"}, {"covariate": ["v1", "v1"]}])
+def test_a_column_is_one_predictor(twice):
+    with pytest.raises(InputError, match="named twice"):
+        reading_times([], words(0), surprisal_column="true", **twice, **PLAIN)
+
+
+def test_the_reference_is_known_under_another_spelling(lm_folder):
+    models = [f"{lm_folder},memory={memory}" for memory in ("none", "alibi", "fleeting")]
+    fit = reading_times(models, words(0, count=60), reference=f"{lm_folder}/,memory=none", **PLAIN)
+    assert fit.results.model.tolist() == models and set(fit.comparisons.against) == {models[0]}

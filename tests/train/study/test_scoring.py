@@ -86,3 +86,20 @@ def test_all_three_analyses_are_metrics_of_trained_models(write, tmp_path):
         effects(saved, tmp_path / "items.csv", **DESIGN).results.effect[0], abs=1e-4
     )
     assert found.runs.accuracy_pairs[0] == suites(saved, tmp_path / "pairs.csv").results.accuracy[0]
+
+
+def test_what_has_no_result_yet_may_be_corrected(write, tmp_path):
+    study = {"task": "scoring", "suites": ANALYSES["suites"]}
+    with pytest.raises(InputError, match="half_life does not apply"):
+        run_study(write(**study, models=["model,half_life=3"]), tmp_path / "out")
+    assert run_study(write(**study, models=["model,memory=fading,half_life=3"]), tmp_path / "out").report.exists()
+    with pytest.raises(InputError, match="must be a path"):
+        run_study(write(task="scoring", models=["model"], suites={"pairs": {"data": None}}), tmp_path / "other")
+
+
+@pytest.mark.parametrize("fitted", [{"time_unit": "other"}, {"boundary_correction": False}, {"context_words": 2}])
+def test_slopes_of_another_kind_give_no_milliseconds(write, tmp_path, fitted):
+    model = f"{tmp_path / 'model'},memory=none"
+    reading_times(model, tmp_path / "reading.csv", lags=1, **fitted).results.to_csv(tmp_path / "fits.csv")
+    with pytest.raises(InputError, match=r"not in ms|fitted with another"):
+        effects(model, tmp_path / "items.csv", calibrate=tmp_path / "fits.csv", **DESIGN)
