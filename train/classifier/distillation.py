@@ -16,7 +16,7 @@ from .options import ClassifierOptions
 from .recipe import ClassifierRecipe
 
 TEACHERS_SHARE = 0.5  # of a labelled row's target. The rest is its label.
-EMBEDDING_DEVIATION = float(__import__("os").environ.get("X_DEV", 0.01))
+EMBEDDING_DEVIATION = 0.01
 
 
 def is_ready_teacher(recipe: ClassifierRecipe, data: LabelledData) -> bool:
@@ -44,12 +44,18 @@ def teacher_options(recipe: ClassifierRecipe) -> ClassifierOptions:
     )
 
 
+def teachers_probabilities(teacher: Model, examples: Sequence[Example], names: list[str]) -> np.ndarray:
+    """In the order of these labels, which need not be the teacher's."""
+    own = [teacher.config.id2label[index] for index in range(len(names))]
+    return classify(teacher, examples)[:, [own.index(name) for name in names]]
+
+
 def with_soft_labels(teacher: Model, data: LabelledData) -> list[Example]:
     """The training examples and then the unlabelled ones, each with a probability for each label."""
     labelled = data.tokenized.examples["train"]
     examples: Sequence[Example] = [*labelled, *data.tokenized.examples.get("unlabelled", [])]
-    order = [teacher.config.label2id[name] for name in data.names]
-    soft = classify(for_inference(teacher), examples)[:, order].astype(np.float32)
+    dtype = torch.bfloat16 if data.recipe.dtype == "bfloat16" else None
+    soft = teachers_probabilities(for_inference(teacher, dtype), examples, data.names).astype(np.float32)
     truth = data.targets["train"] if data.multi_label else np.eye(len(data.names))[data.targets["train"]]
     soft[: len(labelled)] = TEACHERS_SHARE * soft[: len(labelled)] + (1 - TEACHERS_SHARE) * truth
     return [example | {"labels": target} for example, target in zip(examples, soft, strict=True)]

@@ -18,7 +18,7 @@ MOST_ROWS = 2000  # More would cost a pass over the data, and fine-tuning soon m
 # On the squared weights, beside the summed loss, where a row's features have a mean length of 1.
 PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
 # A head at its full size is already sure of the training rows, which leaves fine-tuning nothing to learn from.
-START_SCALE = float(__import__("os").environ.get("X_SCALE", 0.5))
+START_SCALE = 0.5
 
 
 class CrossValidation(NamedTuple):
@@ -41,9 +41,9 @@ def needs_fitting(model: Model) -> bool:
     return not model.bert.classifier.weight.any()
 
 
-def fit_head(model: Model, examples: Sequence[Example]) -> CrossValidation:
-    """Ridge logistic regression, whose penalty is chosen by cross-validation."""
-    blocks = _features(model, examples)
+def fit_head(model: Model, examples: Sequence[Example], dtype: torch.dtype | None = None) -> CrossValidation:
+    """Ridge logistic regression, whose penalty is chosen by cross-validation. The encoder computes in `dtype`."""
+    blocks = _features(for_inference(model, dtype), examples)
     means = [block.mean(0) for block in blocks]
     sizes = [block.var(0, correction=0).sum().sqrt().clamp(min=1e-6) for block in blocks]
     standardised = [(block - mean) / size for block, mean, size in zip(blocks, means, sizes, strict=True)]
@@ -68,7 +68,7 @@ def _features(model: Model, examples: Sequence[Example]) -> list[Tensor]:
     inputs = [{name: row[name] for name in row if name not in ("label", "labels")} for row in examples]
     order = []
     pooled = []
-    for batch in forward_batches(for_inference(model).bert, inputs):
+    for batch in forward_batches(model.bert, inputs):
         order += batch.indices
         pooled.append(model.pool(batch.output.last_hidden_state, batch.input_ids, batch.mask))
     blocks = [torch.cat(parts).cpu() for parts in zip(*pooled, strict=True) if parts[0] is not None]

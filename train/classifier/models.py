@@ -35,10 +35,6 @@ def starting_model(data: LabelledData, recipe: ClassifierRecipe) -> Model:
     if model.config.pretrained_encoder is not None:
         # Most words never occur in training, and keep their place among those that do. It also halves the weights.
         model.get_input_embeddings().requires_grad_(False)
-        frozen = int(__import__("os").environ.get("X_FROZEN", 0))
-        if frozen:
-            model.bert.pretrained.embeddings.requires_grad_(False)
-            model.bert.pretrained.encoder.layer[:frozen].requires_grad_(False)
     return model
 
 

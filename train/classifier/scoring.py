@@ -5,12 +5,13 @@ from pathlib import Path
 import numpy as np
 from transformers import AutoModelForSequenceClassification
 
-from ...classification.running import classify, diagnose
+from ...classification.running import diagnose
 from ...common.inference import for_inference
 from ...common.loading import Model, load_model
 from ...errors import option
 from ..results import Metrics, RunResults
 from .data import LabelledData
+from .distillation import teachers_probabilities
 from .head import FOLDS, CrossValidation
 from .recipe import FEW_ROWS, ClassifierRecipe
 
@@ -44,9 +45,7 @@ def measure(
         scores, layers = diagnose(model, examples)
         found[split] = metrics(scores, split) | layers.as_metrics()
         if teacher is not None:
-            scores = classify(for_inference(teacher), examples)[
-                :, [teacher.config.label2id[name] for name in data.names]
-            ]
+            scores = teachers_probabilities(for_inference(teacher), examples, data.names)
             found[split]["teacher_accuracy"] = float(are_right(scores, data.targets[split]).mean())
     if with_baseline and held_out:
         baseline = Baseline(data.texts("train"), data.targets["train"])

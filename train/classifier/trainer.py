@@ -118,7 +118,8 @@ class TCATrainer(CogformersTrainer):
         if self._rows is None or not needs_fitting(model):
             return None
         chosen = set(np.random.default_rng(self.args.seed).permutation(len(self._rows))[:MOST_ROWS].tolist())
-        return fit_head(model, [example for index, example in enumerate(self.train_dataset) if index in chosen])
+        examples = [example for index, example in enumerate(self.train_dataset) if index in chosen]
+        return fit_head(model, examples, torch.bfloat16 if self.args.bf16 else None)
 
     def _calibrate(self, model: Any) -> None:
         if self.adaptive_twin is not None:
