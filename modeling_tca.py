@@ -246,7 +246,13 @@ class TCAForSequenceClassification(TCAPreTrainedModel):
         if embeddings_only is not None:
             return cls._from_parts_of_bert(name, embeddings_only, config, loading)
         encoder = load_encoder(name, **loading)
-        model = cls(TCAConfig(**fields_on_top(encoder) | config)).eval()
+        fields = fields_on_top(encoder)
+        for fixed in ("vocab_size", "pretrained_encoder"):
+            if config.get(fixed, fields[fixed]) != fields[fixed]:
+                raise ValueError(f"{fixed} is that of the encoder, and cannot be changed here.")
+        with torch.random.fork_rng([]):  # Always the same new layers, so that an adapter fits them again.
+            torch.default_generator.manual_seed(0)
+            model = cls(TCAConfig(**fields | config)).eval()
         model.to(encoder.device, encoder.dtype)
         model.bert.pretrained.load_state_dict(encoder.state_dict())
         check_copy(model.bert.pretrained, encoder, name)

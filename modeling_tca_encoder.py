@@ -112,8 +112,12 @@ def texts_of_pairs(input_ids: Tensor | None, real: Tensor, config: TCAConfig) ->
 
 def read_apart(encoder: PreTrainedModel, words: Tensor, pair: Pair) -> Tensor:
     """Each token's state when the encoder sees only that token's own text."""
-    real = torch.cat(pair)
+    batch, length, width = words.shape
+    own = torch.cat(pair)
+    # Each text moves to the left of a row of its own, since some families measure distance in places.
+    places = token_positions(own)[..., None].expand(-1, -1, width)
+    moved = words.new_zeros(2 * batch, length, width).scatter_add(1, places, torch.cat([words, words]) * own[..., None])
+    real = torch.arange(length, device=own.device) < own.sum(1, keepdim=True)
     types = torch.zeros_like(real, dtype=torch.long)
-    both = run_encoder(encoder, torch.cat([words, words]), real, types, token_positions(real))
-    batch = words.shape[0]
-    return torch.where(pair.first[..., None], both[:batch], both[batch:])
+    states = run_encoder(encoder, moved, real, types, token_positions(real)).gather(1, places)
+    return torch.where(pair.first[..., None], states[:batch], states[batch:])

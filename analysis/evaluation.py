@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import confusion_matrix, multilabel_confusion_matrix, precision_recall_fscore_support
 
-from ..classification.labels import MISSING_LABELS, Labels, label_key, label_targets, read_labels
-from ..classification.metrics import accuracy_interval, are_right, classification_metrics, reliability
+from ..classification.labels import MISSING_LABELS, LabelReading, Labels, label_key, label_targets, read_labels
+from ..classification.metrics import accuracy_interval, are_right, classification_metrics, macro_scores, reliability
 from ..classification.running import classify, is_multi_label
 from ..common.allocator import reusing_memory
 from ..common.loading import Model, Name, Tokenizer
@@ -47,7 +47,7 @@ def evaluate(
     options.check_formats([data])
     predictor = Predictor(model, data, tokenizer, options)
     frame = predictor.table.frame()
-    truth = read_truth(predictor, frame, options.label_column, options.label_separator)
+    truth = read_truth(predictor, frame, options)
     if truth is None:
         remedy = f"If it has a column of them, name it with {option('label_column')}."
         raise InputError(f"{predictor.table.name} has no labels to evaluate against. {remedy}")
@@ -74,31 +74,51 @@ def evaluate(
     )
 
 
-def read_truth(predictor: Predictor, frame: pd.DataFrame, column: str | None, separator: str | None) -> Truth | None:
+def read_truth(predictor: Predictor, frame: pd.DataFrame, options: EvaluateOptions) -> Truth | None:
     """A table's labels as the model numbers them, or None if it has none."""
-    reading = read_labels(predictor.table, frame, predictor.columns, column, separator)
+    table = predictor.table
+    reading = read_labels(table, frame, predictor.columns, options.label_column, options.label_separator)
     if reading is None:
         return None
+    _check_columns(predictor, reading, options)
     multi_label = is_multi_label(predictor.model.config)
-    known = set(map(label_key, predictor.labels))
+    names = list(predictor.labels)
+    spellings = {name for labels in reading.rows for name in labels or ()}
+    if names == [f"LABEL_{index}" for index in range(len(names))] and spellings.isdisjoint(names):
+        names = [name.removeprefix("LABEL_") for name in names]  # A model that has no names has only ids.
+    known = set(map(label_key, names))
 
     def is_labelled(labels: Labels) -> bool:
         if not labels:
             return multi_label
+        if options.missing_label:
+            return labels[0] not in options.missing_label
         return label_key(labels[0]) in known or labels[0].casefold() not in (*MISSING_LABELS, "-1")
 
     rows = {index: labels for index, labels in enumerate(reading.rows) if labels is not None and is_labelled(labels)}
     if not rows:
         return None
     if not multi_label and any(len(labels) > 1 for labels in rows.values()):
-        raise InputError(f"{predictor.table.name} has rows with several labels, and the model gives one a row.")
+        raise InputError(f"{table.name} has rows with several labels, and the model gives one a row.")
     if unknown := sorted({name for labels in rows.values() for name in labels if label_key(name) not in known}):
-        hint = f" If a cell holds several, pass {option('label_separator')}." if multi_label and not separator else ""
-        models = [*predictor.labels[:20]]
-        raise InputError(f"{predictor.table.name} has the labels {unknown[:10]}, and the model's are {models}.{hint}")
-    return Truth(
-        np.array(list(rows)), label_targets(rows.values(), predictor.labels, multi_label, predictor.table.name)
-    )
+        may_be_several = multi_label and not options.label_separator
+        remedy = f"If a cell holds several, pass {option('label_separator')}." if may_be_several else ""
+        raise InputError(
+            f"{table.name} has the labels {unknown[:10]}, and the model's are {names[:20]}. {remedy}".strip()
+        )
+    log.info("The true labels are in: %s.", reading.source)
+    return Truth(np.array(list(rows)), label_targets(rows.values(), names, multi_label, table.name))
+
+
+def _check_columns(predictor: Predictor, reading: LabelReading, options: EvaluateOptions) -> None:
+    table = predictor.table
+    if options.label_column is None and reading.source == "label" and {"input_label", "score"} <= set(table.columns):
+        remedy = option("label_column", "input_label")
+        raise InputError(f"In {table.name}, `label` looks like a prediction. Name the true labels, as in {remedy}.")
+    given = set(map(label_key, reading.flag_columns))
+    lacking = [name for name in predictor.labels if label_key(name) not in given]
+    if reading.flag_columns and lacking:
+        raise InputError(f"{table.name} has a column for each label, but none of 0 and 1 for {lacking[0]!r}.")
 
 
 def _scores(predictor: Predictor, texts: pd.DataFrame) -> np.ndarray:
@@ -125,15 +145,10 @@ def _results(names: np.ndarray, targets: np.ndarray, predicted: np.ndarray, metr
     classes = pd.DataFrame(
         {"label": names, "rows": rows.astype(int), "precision": precision, "recall": recall, "f1": f1}
     )
-    macro_precision, macro_recall, *_ = precision_recall_fscore_support(
-        targets, predicted, average="macro", zero_division=0
-    )
     overall = {
         "label": ALL,
         "rows": len(targets),
-        "precision": macro_precision,
-        "recall": macro_recall,
-        "f1": metrics["macro_f1"],
+        **macro_scores(targets, predicted),
         "accuracy": metrics["accuracy"],
         "low": metrics["accuracy_low"],
         "high": metrics["accuracy_high"],

@@ -165,6 +165,9 @@ class PredictOptions(ClassifiedTextOptions, kw_only=True, frozen=True):
 class EvaluateOptions(ClassifiedTextOptions, kw_only=True, frozen=True):
     label_column: Annotated[str | None, doc("Column of the labels.")] = None
     label_separator: Annotated[str | None, doc("What separates several labels in a cell.")] = None
+    missing_label: Annotated[
+        list[str], doc("A label whose rows are left out, instead of NA, NaN, NULL and the Hub's -1. Repeatable.")
+    ] = []
 
 
 class InspectOptions(ScoringOptions, kw_only=True, frozen=True):

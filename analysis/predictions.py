@@ -23,6 +23,7 @@ from ..common.loading import Model, Name, Tokenizer, model_and_tokenizer, plain_
 from ..common.messages import log, progress
 from ..common.options import takes_keywords
 from ..errors import InputError, option
+from ..modeling_tca_encoder import first_position
 from ..tabular.column_names import CLASSIFIED_TEXT
 from ..tabular.texts import Texts, text_table
 from ..tabular.writer import with_columns
@@ -84,7 +85,9 @@ class Predictor:
             raise InputError("This model has one output, so it is a regression and has no labels to predict.")
         self.model = for_inference(loaded)
         self.labels = np.array([config.id2label[index] for index in range(config.num_labels)], object)
-        self.max_length = min(self.tokenizer.model_max_length, position_limit(config))
+        self.max_length = min(
+            self.tokenizer.model_max_length, position_limit(config) - first_position(loaded.base_model)
+        )
 
         was_trained_on_pairs = getattr(config, "text_pairs", None)  # None if unknown
         if was_trained_on_pairs and len(self.columns) == 1:

@@ -6,7 +6,6 @@ Each job adds a line to RESULTS, and a job that has one is skipped. Several proc
 import argparse
 import json
 import re
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -91,7 +90,10 @@ def deletion_test(model: Path, texts: list[str]) -> Figures:
 
 
 def distilled(job: Job, folder: Path) -> Figures:
-    metrics = job.train(folder / job.name(), job.split("validation")[:500], job.split("test"), distil=True)
+    """With some of the rows labelled, all the others serve as unlabelled texts."""
+    unlabelled = None if job.rows == ALL_ROWS else job._replace(rows=ALL_ROWS).split("train")[["text"]]
+    validation = job.split("validation")[:500]
+    metrics = job.train(folder / job.name(), validation, job.split("test"), distil=True, unlabelled=unlabelled)
     return {"ours": metrics["test_teacher_accuracy"], "student": metrics["test_accuracy"]}
 
 
@@ -112,7 +114,8 @@ KINDS: dict[str, Callable[[Job, Path], Figures]] = {"few": few_labels, "distil":
 def jobs() -> Iterator[Job]:
     for seed in SEEDS:
         yield from (Job("few", data, rows, seed) for rows in (300, 2000) for data in SETS)
-        yield from (Job("distil", data, ALL_ROWS, seed) for data in ("ag_news", "dbpedia14"))
+        yield Job("distil", "ag_news", ALL_ROWS, seed)
+        yield Job("distil", "dbpedia14", 2000, seed)
         yield from (Job("setfit", data, 300, seed) for data in ("sst2", "ag_news"))
 
 
@@ -128,22 +131,20 @@ def do(job: Job, folder: Path) -> None:
     with RESULTS.open("a") as file:
         print(json.dumps(job._asdict() | figures | machine), file=file)
     print(job.name(), figures, flush=True)
-    shutil.rmtree(folder / job.name())
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="For unfinished runs, which resume, and for cached embeddings.")
+    parser.add_argument("folder", type=Path, help="For the models, whose runs resume, and for cached embeddings.")
     parser.add_argument("--only", default="", help="Do only the jobs that match, whose names are like few-sst2-300-0.")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     args.folder.mkdir(parents=True, exist_ok=True)
-    for job in jobs():
+    for job in (job for job in jobs() if re.search(args.only, job.name())):
         try:
             with FileLock(args.folder / f"{job.name()}.lock", timeout=0):
-                if re.search(args.only, job.name()):
-                    do(job, args.folder)
+                do(job, args.folder)
         except Timeout:  # Another process is at it.
             continue
     groups = pd.DataFrame(results()).drop(columns=["seed", "cpu", "threads", "bf16"]).groupby(["kind", "rows", "data"])

@@ -50,6 +50,7 @@ class LabelReading(NamedTuple):
     rows: list[Labels | None]  # None for a row that was not labelled, and () for one to which no label applies
     multi_label: bool
     source: str  # the column or columns
+    flag_columns: tuple[str, ...] = ()  # where each label has a column of its own
 
 
 def read_labels(
@@ -77,7 +78,9 @@ def _from_label_columns(frame: pd.DataFrame) -> LabelReading | None:
     if len(names) < 2 or may_be_the_label or frame.empty:
         return None
     rows = zip(*(flags[name] for name in names), strict=True)
-    return LabelReading([_applying(names, row) for row in rows], True, ", ".join(map(str, names)))
+    return LabelReading(
+        [_applying(names, row) for row in rows], True, ", ".join(map(str, names)), tuple(map(str, names))
+    )
 
 
 def _are_multi_hot(cells: list[Any]) -> bool:

@@ -7,7 +7,7 @@ import evaluate
 import numpy as np
 import pandas as pd
 from scipy.stats import binomtest
-from sklearn.metrics import accuracy_score, brier_score_loss, f1_score, log_loss
+from sklearn.metrics import accuracy_score, brier_score_loss, log_loss, precision_recall_fscore_support
 
 from .metric_names import GREATER_IS_BETTER
 
@@ -31,6 +31,13 @@ def accuracy_interval(is_right: np.ndarray) -> dict[str, float]:
     """Wilson's, at 95%. It is over rows, and leaves out how runs differ between seeds."""
     interval = binomtest(int(is_right.sum()), len(is_right)).proportion_ci(method="wilson")
     return {"accuracy_low": float(interval.low), "accuracy_high": float(interval.high)}
+
+
+def macro_scores(truth: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    """Means over the labels that are present or predicted. An undefined score counts as 0."""
+    labels = np.flatnonzero(truth.any(0) | predicted.any(0)) if truth.ndim == 2 else None
+    scores = precision_recall_fscore_support(truth, predicted, labels=labels, average="macro", zero_division=0)
+    return {name: float(score) for name, score in zip(("precision", "recall", "f1"), scores, strict=False)}
 
 
 def reliability(scores: np.ndarray, truth: np.ndarray) -> pd.DataFrame:
@@ -67,7 +74,7 @@ class ClassificationMetrics(evaluate.Metric):
         bins = reliability(scores, truth)
         return {
             "accuracy": float(accuracy_score(truth, predicted)),
-            "macro_f1": float(f1_score(truth, predicted, average="macro", zero_division=0)),
+            "macro_f1": macro_scores(truth, predicted)["f1"],
             "log_loss": float(loss),
             "calibration_error": float(np.average((bins.confidence - bins.accuracy).abs(), weights=bins.decisions)),
             "brier": float(brier),

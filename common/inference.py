@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -104,6 +105,13 @@ def for_inference(model: Model, dtype: torch.dtype | None = None) -> Model:
                     weight = weight - weight.mean(0)  # the same softmax, from logits that round less
                 setattr(parent, name, FrozenLinear(weight, module.bias, dtype or weight.dtype))
     return copied
+
+
+@contextmanager
+def in_training_precision(model: Model, bf16: bool) -> Iterator[Model]:
+    """`for_inference`, for outputs that only feed training, and so need be no more exact than it is."""
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
+        yield for_inference(model, torch.bfloat16 if bf16 else None)
 
 
 def batches_by_length(lengths: Sequence[int], size: int, most_rows: int | None = None) -> Iterator[list[int]]:

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from ..common.files import read_json, write_json
 from ..common.loading import damage
-from ..errors import InputError
+from ..errors import InputError, option
 from .results import RunResults
 
 IDENTITY = "run.json"
@@ -110,9 +110,13 @@ class RunFolder:
     def _adopt(self, identity: dict[str, Any], unsaid: dict[str, Any]) -> None:
         if not (self.path / IDENTITY).exists():
             write_json(self.path / IDENTITY, identity)
-        changes = differences(_migrated(read_json(self.path / IDENTITY), identity, unsaid), identity)
+        stored = _migrated(read_json(self.path / IDENTITY), identity, unsaid)
+        changes = differences(stored, identity)
         if changes:
-            raise InputError(f"{self.path} holds another run: {'; '.join(changes[:5])}. Choose another folder.")
+            remedy = "Choose another folder"
+            if stored.get("encoder") not in (None, identity.get("encoder")):
+                remedy += f", or go on with {option('encoder', stored['encoder'])}"
+            raise InputError(f"{self.path} holds another run: {'; '.join(changes[:5])}. {remedy}.")
         last = self.last_checkpoint()
         for checkpoint in self._checkpoints():
             if checkpoint == last:

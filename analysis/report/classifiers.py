@@ -9,7 +9,7 @@ from ...classification.metrics import classification_metrics, reliability
 from ...classification.running import diagnose, is_multi_label
 from ...common.messages import log
 from ..evaluation import read_truth
-from ..options import InspectOptions, PredictOptions
+from ..options import EvaluateOptions, InspectOptions, PredictOptions
 from ..predictions import Predictor
 from .evaluation import draw_reliability
 from .explanation import colour_by_budget, explained_rows
@@ -65,7 +65,9 @@ def _predict_options(options: InspectOptions) -> PredictOptions:
 def _calibration(
     predictor: Predictor, frame: pd.DataFrame, scores: np.ndarray, options: InspectOptions
 ) -> Calibration | None:
-    truth = read_truth(predictor, frame, options.label_column, options.label_separator)
+    truth = read_truth(
+        predictor, frame, EvaluateOptions(label_column=options.label_column, label_separator=options.label_separator)
+    )
     if truth is None:
         return None
     scores = scores[truth.rows]

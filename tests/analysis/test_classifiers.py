@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import logit
 from sklearn.metrics import classification_report
-from support import CLASSIFIER_OPTIONS, cli, read_tsv, reviews
+from support import CLASSIFIER_OPTIONS, cli, random_encoder, read_tsv, reviews
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 from cogformers.analysis import deletion, evaluate, explain, predict
 from cogformers.analysis.report.explanation import words_in
+from cogformers.classification.metrics import macro_scores
 from cogformers.errors import InputError
 from cogformers.train import train_classifier
 
@@ -79,6 +80,9 @@ def test_several_labels_a_row(tmp_path):
     has_film = rows.text.str.contains("film")
     assert found.confusion.set_index("label").false_negatives["film"] == (has_film & (scores.score_film <= 0.5)).sum()
 
+    with pytest.raises(InputError, match="none of 0 and 1 for 'film'"):
+        evaluate(tmp_path, pd.DataFrame({"text": ["a", "b"], "good": [0, 1], "bad": [1, 0]}))
+
     whole, without = predict(tmp_path, ["great film", "film"], all_scores=True).filter(like="score_").to_numpy()
     odds = [logit(np.where(whole > 0.5, each, 1 - each).prod()) for each in (whole, without)]
     assert words_in(explain(tmp_path, ["great film"])).importance[1] == pytest.approx(odds[0] - odds[1], abs=1e-4)
@@ -101,3 +105,25 @@ def test_the_word_that_gives_the_label_away_comes_first(loaded, monkeypatch, in_
         monkeypatch.setattr(deletion, "SPANS", 3)
     rows = explain(texts=reviews(12, seed=4), **loaded).groupby("row")
     assert {words_in(tokens).nlargest(1, "importance").word.item() for _, tokens in rows} <= TELLING
+
+
+def test_predictions_are_not_taken_for_the_truth(loaded):
+    rows = reviews(6).assign(label=["bad", "good", "unsure"] * 2)
+    predicted = predict(texts=rows, **loaded)
+    with pytest.raises(InputError, match="looks like a prediction"):
+        evaluate(data=predicted, **loaded)
+    found = evaluate(data=predicted, label_column="input_label", missing_label="unsure", **loaded)
+    assert (found.metrics["rows"], found.metrics["accuracy"]) == (4, 0.5)
+
+
+def test_a_stock_classifier_without_names_on_a_long_text(loaded):
+    model = AutoModelForSequenceClassification.from_config(random_encoder("roberta").config)
+    tokenizer = AutoTokenizer.from_pretrained(loaded["model"].name_or_path, model_max_length=10**9)
+    rows = pd.DataFrame({"text": ["the film " * 30] * 2, "label": [0, 1]})
+    assert evaluate(model, rows, tokenizer).metrics["accuracy"] == 0.5
+    assert explain(model, rows, tokenizer, rows=1).importance.abs().max() > 0
+
+
+def test_a_label_that_is_neither_present_nor_predicted_is_left_out_of_the_means():
+    truth = np.array([[1, 0, 0], [1, 1, 0]])
+    assert macro_scores(truth, truth) == {"precision": 1, "recall": 1, "f1": 1}

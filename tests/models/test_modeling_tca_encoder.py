@@ -58,7 +58,9 @@ def test_every_condition_starts_as_the_identity_and_can_leave_it(tmp_path, condi
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("kind", "between"), [("bert", [SEPARATOR]), ("roberta", [SEPARATOR] * 2)])
+@pytest.mark.parametrize(
+    ("kind", "between"), [("bert", [SEPARATOR]), ("roberta", [SEPARATOR] * 2), ("mpnet", [SEPARATOR] * 2)]
+)
 def test_a_pair_read_apart_is_two_texts_read_alone(tmp_path, kind, between):
     model, encoder = on_encoder(tmp_path, kind, pairs_apart=True, sep_token_id=SEPARATOR)
     pair = torch.tensor([[3, 10, 11, 12, *between, 20, 21, SEPARATOR, 0, 0]])
@@ -87,3 +89,10 @@ def test_what_is_no_encoder_or_does_not_fit_it_is_refused(tmp_path):
         TCAForSequenceClassification.from_encoder(tmp_path / "gpt2")
     with pytest.raises(ValueError, match="that of the pretrained encoder"):
         on_encoder(tmp_path / "bert", hidden_size=32)
+    with pytest.raises(ValueError, match="vocab_size is that of the encoder"):
+        on_encoder(tmp_path / "bert", vocab_size=500)
+
+
+def test_the_new_layers_are_always_the_same_so_that_an_adapter_fits_again(tmp_path):
+    random_encoder().save_pretrained(tmp_path)
+    assert_close(*(TCAForSequenceClassification.from_encoder(tmp_path).state_dict() for _ in range(2)))

@@ -19,6 +19,7 @@ from ...tabular.reader import Source, open_table
 from ...tabular.texts import Texts, text_table
 from ..tokenization import train_classifier_tokenizer
 from .recipe import FEW_ROWS, VALIDATION_SHARE, VOCAB_SIZE, ClassifierRecipe
+from .seen import checksums, seen_by
 from .splits import find_splits, stratified
 
 MOST_FRACTIONS = 5  # among the classes, which allows for half stars
@@ -50,6 +51,7 @@ class LabelledData:
         names: the classes, in the order of the model's outputs.
         targets: for each split, class indices or, for multi-label data, rows of 0 and 1.
         counts: of rows that were dropped, truncated or repeated.
+        seen: checksums of the texts that the starting model was trained on, for these same labels.
         unlabelled: further texts for distillation, if any.
         identity: a hash of each split.
     """
@@ -86,6 +88,7 @@ class LabelledData:
         kind = "Several labels a row" if self.multi_label else "One label a row"
         log.info("%s, of %s. The first text is %r.", kind, self.names[:20], self.splits["train"]["text"].iloc[0][:60])
 
+        self.seen = seen_by(recipe.start if recipe.start_has_labels(self.names) else None)
         self._hold_out_validation(may_cross_validate)
         self.targets = {
             split: label_targets(rows["labels"], self.names, self.multi_label, f"The {split} split")
@@ -96,6 +99,8 @@ class LabelledData:
         trained_on = set(texts.pop("train"))
         for split, held_out in texts.items():
             self._count(f"{split}_rows_also_in_train", sum(text in trained_on for text in held_out))
+            if len(self.seen):
+                self._count(f"{split}_rows_that_the_start_was_trained_on", int(self.was_seen(self.splits[split]).sum()))
         self.unlabelled = None if unlabelled is None else self._read_unlabelled(unlabelled)
         if self.unlabelled is not None:
             self.identity["unlabelled"] = digest(self.unlabelled.itertuples(index=False, name=None))
@@ -137,6 +142,9 @@ class LabelledData:
 
     def texts(self, split: str) -> pd.DataFrame:
         return self.splits[split].drop(columns="labels")
+
+    def was_seen(self, rows: pd.DataFrame) -> np.ndarray:
+        return np.isin(checksums(rows.drop(columns="labels")), self.seen)
 
     def _read(self, split: str, source: Source) -> _Part:
         options = self.options
@@ -221,6 +229,18 @@ class LabelledData:
             if label_key(spelling) in known:
                 log.warning("Reading the label %r as %r.", spelling, known[label_key(spelling)])
 
+    def _unseen(self, train: pd.DataFrame) -> pd.DataFrame:
+        """The rows that may be held out. A student is new, so it has seen none of its teacher's."""
+        unseen = train[~self.was_seen(train)] if len(self.seen) else train
+        if len(unseen):
+            return unseen
+        if self.options.distil:
+            return train
+        raise InputError(
+            f"{self.options.from_model} was trained on all these rows, so none of them can judge it. Give other rows "
+            f"with {option('validation')}, or start from its encoder again."
+        )
+
     def _hold_out_validation(self, may_cross_validate: bool) -> None:
         """Split the training rows if there is no validation split, and then cap them."""
         train = self.splits["train"]
@@ -230,10 +250,10 @@ class LabelledData:
             if len(train) - held_out < 2:
                 remedy = f"Lower {option('validation_share')}."
                 raise InputError(f"Holding out {held_out} of {len(train)} rows leaves too few to train on. {remedy}")
-            is_kept = stratified(train, len(train) - held_out)
-            self.splits["validation"] = train[~is_kept]
-            train = train[is_kept]
-            log.info("Validating on %s rows of the training data.", f"{held_out:,}")
+            unseen = self._unseen(train)
+            self.splits["validation"] = unseen[~stratified(unseen, max(len(unseen) - held_out, 0))]
+            train = train.drop(self.splits["validation"].index)
+            log.info("Validating on %s rows of the training data.", f"{len(self.splits['validation']):,}")
         if self.options.max_train_rows:
             train = train[stratified(train, self.options.max_train_rows)]
         self.splits["train"] = train

@@ -6,25 +6,25 @@ import numpy as np
 import torch
 
 from ...classification.examples import Example
-from ...classification.running import classify
-from ...common.inference import for_inference
+from ...classification.running import classify, is_multi_label
+from ...common.inference import in_training_precision
 from ...common.loading import Model
-from ...configuration import TCAConfig
 from ...errors import InputError
 from .data import LabelledData
 from .options import ClassifierOptions
 from .recipe import ClassifierRecipe
 
 TEACHERS_SHARE = 0.5  # of a labelled row's target. The rest is its label.
-EMBEDDING_DEVIATION = 0.01
+EMBEDDING_DEVIATION = 0.1  # large beside a step of training, so that a small table does not wash them out
+COMMON_TOKENS = 65_536  # Of a larger vocabulary, the later and rarer tokens are read only if a text has them.
+TOKENS_AT_ONCE = 1024
 
 
 def is_ready_teacher(recipe: ClassifierRecipe, data: LabelledData) -> bool:
     """Whether the run starts from a classifier for this very task, which then needs no more training."""
-    config = recipe.start.config if recipe.start else None
-    if not isinstance(config, TCAConfig) or sorted(config.id2label.values()) != sorted(data.names):
+    if recipe.start is None or not recipe.start_has_labels(data.names):
         return False
-    if (config.problem_type == "multi_label_classification") != data.multi_label:
+    if is_multi_label(recipe.start.config) != data.multi_label:
         raise InputError("The teacher and the table have the same labels, but only one of them allows several a row.")
     return True
 
@@ -54,19 +54,35 @@ def with_soft_labels(teacher: Model, data: LabelledData) -> list[Example]:
     """The training examples and then the unlabelled ones, each with a probability for each label."""
     labelled = data.tokenized.examples["train"]
     examples: Sequence[Example] = [*labelled, *data.tokenized.examples.get("unlabelled", [])]
-    dtype = torch.bfloat16 if data.recipe.dtype == "bfloat16" else None
-    soft = teachers_probabilities(for_inference(teacher, dtype), examples, data.names).astype(np.float32)
+    with in_training_precision(teacher, data.recipe.dtype == "bfloat16") as fast:
+        soft = teachers_probabilities(fast, examples, data.names).astype(np.float32)
     truth = data.targets["train"] if data.multi_label else np.eye(len(data.names))[data.targets["train"]]
     soft[: len(labelled)] = TEACHERS_SHARE * soft[: len(labelled)] + (1 - TEACHERS_SHARE) * truth
     return [example | {"labels": target} for example, target in zip(examples, soft, strict=True)]
 
 
 @torch.no_grad()
-def take_embeddings(student: Model, teacher: Model) -> None:
-    """Their principal components, so that the student knows something of words that its texts lack."""
-    own = student.get_input_embeddings().weight
-    table = teacher.get_input_embeddings().weight[: len(own)].cpu().float()
-    table = table - table.mean(0)
-    directions = torch.linalg.eigh(table.T @ table).eigenvectors.flip(1)[:, : own.shape[1]]
-    components = table @ directions
-    own[:, : components.shape[1]] = components * (EMBEDDING_DEVIATION / components.std())
+def take_embeddings(student: Model, teacher: Model, data: LabelledData) -> None:
+    """The principal components of the teacher's reading of each token alone, as in model2vec.
+
+    The student then knows something of words that its texts lack.
+    """
+    table = student.get_input_embeddings().weight
+    tokenizer, examples = data.tokenized
+    in_texts = np.concatenate(
+        [row["input_ids"] for split in ("train", "unlabelled") for row in examples.get(split, [])]
+    )
+    tokens = torch.from_numpy(np.union1d(np.arange(min(len(table), COMMON_TOKENS)), in_texts))
+    empty_text = tokenizer("").input_ids
+    rows = torch.tensor([*empty_text[:1], 0, *empty_text[1:]]).repeat(len(tokens), 1)
+    place = len(empty_text[:1])
+    rows[:, place] = tokens
+    with in_training_precision(teacher, data.recipe.dtype == "bfloat16") as fast:
+        parts = [
+            fast.bert(part.to(teacher.device)).last_hidden_state.mean(1).cpu() for part in rows.split(TOKENS_AT_ONCE)
+        ]
+    states = torch.cat(parts).float()
+    states -= states.mean(0)
+    directions = torch.linalg.eigh(states.T @ states).eigenvectors.flip(1)[:, : table.shape[1]]
+    components = states @ directions
+    table[tokens, : components.shape[1]] = components * (EMBEDDING_DEVIATION / components.std().clamp(min=1e-12))

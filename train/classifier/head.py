@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from ...classification.examples import Example, real_tokens
 from ...classification.running import forward_batches, probabilities
-from ...common.inference import for_inference
+from ...common.inference import in_training_precision
 from ...common.loading import Model
 
 FOLDS = 5
@@ -41,9 +41,10 @@ def needs_fitting(model: Model) -> bool:
     return not model.bert.classifier.weight.any()
 
 
-def fit_head(model: Model, examples: Sequence[Example], dtype: torch.dtype | None = None) -> CrossValidation:
-    """Ridge logistic regression, whose penalty is chosen by cross-validation. The encoder computes in `dtype`."""
-    blocks = _features(for_inference(model, dtype), examples)
+def fit_head(model: Model, examples: Sequence[Example], bf16: bool = False) -> CrossValidation:
+    """Ridge logistic regression, whose penalty is chosen by cross-validation."""
+    with in_training_precision(model, bf16) as fast:
+        blocks = _features(fast, examples)
     means = [block.mean(0) for block in blocks]
     sizes = [block.var(0, correction=0).sum().sqrt().clamp(min=1e-6) for block in blocks]
     standardised = [(block - mean) / size for block, mean, size in zip(blocks, means, sizes, strict=True)]

@@ -97,6 +97,11 @@ class ClassifierRecipe(Recipe):
         share = min(1, TUNED_WIDTH / self.start.config.hidden_size)
         return replace(defaults, learning_rate=defaults.learning_rate * share)
 
+    def start_has_labels(self, names: list[str]) -> bool:
+        """Whether the run starts from a cogformers classifier for this very task."""
+        config = self.start.config if self.start else None
+        return isinstance(config, TCAConfig) and sorted(config.id2label.values()) == sorted(names)
+
     def may_cross_validate(self) -> bool:
         """Only a new head on an intact encoder can be cross-validated for next to nothing."""
         is_new = self.start is not None and self.start.config.model_type != TCAConfig.model_type
@@ -192,6 +197,8 @@ def format_1_encoder(options: ClassifierOptions) -> str:
 def _positions(start: Start) -> int:
     if start.config.model_type == TCAConfig.model_type:
         return start.config.max_position_embeddings
+    if not hasattr(start.config, "max_position_embeddings"):
+        raise InputError(f"{start.name} cannot be used: its family, {start.config.model_type}, states no longest text.")
     with torch.device("meta"):
         return start.config.max_position_embeddings - first_position(AutoModel.from_config(start.config))
 

@@ -44,7 +44,7 @@ def measure(
         examples = data.tokenized.examples[split]
         scores, layers = diagnose(model, examples)
         found[split] = metrics(scores, split) | layers.as_metrics()
-        if teacher is not None:
+        if teacher is not None and not data.was_seen(data.splits[split]).any():
             scores = teachers_probabilities(for_inference(teacher), examples, data.names)
             found[split]["teacher_accuracy"] = float(are_right(scores, data.targets[split]).mean())
     if with_baseline and held_out:
@@ -92,19 +92,19 @@ def advice(results: RunResults, recipe: ClassifierRecipe, data: LabelledData) ->
         return None
     is_clear = metrics["accuracy_high"] < metrics["baseline_accuracy"]
     verdict = "The model loses to TF-IDF." if is_clear else "The model is behind TF-IDF, though within its interval."
-    return f"{verdict} {_remedy(recipe, data, 'folds' in metrics)}"
+    return f"{verdict} {_remedy(results, recipe, data)}"
 
 
-def _remedy(recipe: ClassifierRecipe, data: LabelledData, is_cross_validated: bool) -> str:
+def _remedy(results: RunResults, recipe: ClassifierRecipe, data: LabelledData) -> str:
     if recipe.starts_from == "teacher":
         return f"Give the student more texts with {option('unlabelled')}, or keep the teacher."
     if recipe.starts_from == "scratch":
         return f"Start from a pretrained encoder: {option('from_model', 'sentence-transformers/all-MiniLM-L6-v2')}."
     if recipe.options.encoder in ("whole", "embeddings"):
         return f"Leave out {option('encoder')}, which keeps the encoder intact."
-    if data.counts["train_texts_cut_to_max_length"] > len(data.splits["train"]) / 2:
+    if results.training["train_texts_cut_to_max_length"] > len(data.splits["train"]) / 2:
         return f"It reads only {recipe.max_length} tokens, and most texts are longer. TF-IDF reads all of each."
-    if is_cross_validated:
+    if "folds" in results.validation:
         return "Fine-tuning may have closed the gap. If not, try an encoder made for this language or field."
     more = "more labelled rows" if len(data.splits["train"]) <= FEW_ROWS else f"more {option('epochs')}"
     return f"Try {more}, or a larger encoder, or one made for this language or field."

@@ -119,7 +119,7 @@ class TCATrainer(CogformersTrainer):
             return None
         chosen = set(np.random.default_rng(self.args.seed).permutation(len(self._rows))[:MOST_ROWS].tolist())
         examples = [example for index, example in enumerate(self.train_dataset) if index in chosen]
-        return fit_head(model, examples, torch.bfloat16 if self.args.bf16 else None)
+        return fit_head(model, examples, self.args.bf16)
 
     def _calibrate(self, model: Any) -> None:
         if self.adaptive_twin is not None:

@@ -17,6 +17,7 @@ from ..processes import on_main_process, start_processes
 from ..results import Metrics, RunResults
 from ..run import run
 from ..run_folder import RunFolder
+from . import seen
 from .conditions import CALIBRATED_BY
 from .data import LabelledData
 from .distillation import is_ready_teacher, take_embeddings, teacher_options, with_soft_labels
@@ -77,6 +78,7 @@ def fit(
         return _make_trainer(data, recipe, budgets, teacher, folder)
 
     def measure_saved(trainer: Any, saved: Path) -> RunResults:
+        on_main_process(lambda: seen.record(saved, data.texts("train"), data.seen))
         return on_main_process(lambda: measure(data, saved, trainer.cross_validation, teacher, with_baseline))
 
     return run(output, recipe, data.identity, make_trainer, measure_saved)
@@ -90,10 +92,8 @@ def budgets_of(saved: Path, data: LabelledData) -> list[float]:
 
 def _teacher(data: LabelledData, recipe: ClassifierRecipe, folder: Path) -> Model:
     if recipe.start is not None and is_ready_teacher(recipe, data):
-        log.info(
-            "%s is the teacher. If it was trained on rows that are held out here, its figure is too high.",
-            recipe.start.name,
-        )
+        caveat = "" if len(data.seen) else " If it was trained on rows that are held out here, its figure is too high."
+        log.info("%s is the teacher.%s", recipe.start.name, caveat)
         return recipe.start.model(AutoModelForSequenceClassification).to(recipe.device)
     log.info("Training the teacher, in %s.", folder)
     fit(data, folder, resolve(teacher_options(recipe)))
@@ -121,7 +121,7 @@ def _make_trainer(
 
     train = examples["train"]
     if teacher is not None:
-        take_embeddings(model, teacher)
+        take_embeddings(model, teacher, data)
         train = with_soft_labels(teacher, data)
     median_length = statistics.median(len(example["input_ids"]) for example in train)
     evaluations = recipe.defaults(len(train)).evaluations

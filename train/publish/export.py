@@ -1,9 +1,10 @@
 """Exporting a classifier to ONNX, for serving without torch."""
 
+import io
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -83,12 +84,12 @@ def _inputs(texts: list[str], tokenizer: Tokenizer, config: TCAConfig, max_lengt
 
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
-    """It warns of its own internals, and of torchvision."""
+    """It warns of its own internals, and of torchvision, and prints the whole graph when it fails."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:
         logger.setLevel(level)
@@ -97,15 +98,15 @@ def _quiet_exporter() -> Iterator[None]:
 def _write_graph(served: _Served, inputs: tuple[Tensor, ...], path: Path) -> None:
     with torch.no_grad(), as_input_error():
         served(*inputs)  # The gate checks its tables at its first call, which cannot be traced.
-    with torch.no_grad(), _quiet_exporter():
-        program = torch.onnx.export(
-            served,
-            inputs,
-            input_names=INPUTS,
-            output_names=OUTPUTS,
-            dynamic_shapes=[{0: "batch", 1: "length"} for _ in INPUTS],
-            verbose=False,
-        )
+    shapes = [{0: "batch", 1: "length"} for _ in INPUTS]
+    try:
+        with torch.no_grad(), _quiet_exporter():
+            program = torch.onnx.export(
+                served, inputs, input_names=INPUTS, output_names=OUTPUTS, dynamic_shapes=shapes, verbose=False
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise InputError(f"torch cannot export this model's encoder: {cause[:200]}") from error
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.

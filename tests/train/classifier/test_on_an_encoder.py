@@ -13,7 +13,7 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
 from statsmodels.stats.proportion import proportion_confint
-from support import CLASSIFIER_OPTIONS, assert_same_weights, cli, reviews
+from support import CLASSIFIER_OPTIONS, ENCODERS, assert_same_weights, cli, random_encoder, reviews
 from transformers import AutoConfig, AutoModel, AutoTokenizer, pipeline
 
 from cogformers import TCAForSequenceClassification
@@ -73,6 +73,30 @@ def test_a_small_table_is_trained_on_whole_and_cross_validated(tmp_path, encoder
     assert AutoConfig.from_pretrained(tmp_path).attention_type == "tca"
 
 
+def test_a_model_is_never_judged_on_rows_that_its_start_was_trained_on(tmp_path, encoder_folder, said):
+    first = {"data": reviews(40), "output": tmp_path / "a", "from_model": encoder_folder, "max_steps": 1}
+    assert train_classifier(**first) == train_classifier(**first)
+    assert said.text.count("loses to TF-IDF") == 2
+    again = {"from_model": tmp_path / "a", "max_steps": 1}
+    with pytest.raises(InputError, match="was trained on all these rows"):
+        train_classifier(reviews(40), tmp_path / "b", **again)
+    grown = pd.concat([reviews(40), reviews(3, seed=1)])
+    assert train_classifier(grown, tmp_path / "c", **again)["validation_rows_that_the_start_was_trained_on"] == 0
+    assert "Validating on 3 rows" in said.text
+    assert "eval_teacher_accuracy" not in train_classifier(reviews(40), tmp_path / "d", distil=True, **again)
+
+
+@pytest.mark.parametrize("kind", ENCODERS)
+def test_each_familys_head_is_fitted_in_bf16_as_in_fp32(tmp_path, kind):
+    random_encoder(kind).save_pretrained(tmp_path)
+    examples = [{"input_ids": [3, 10 + row % 2, *range(20, 20 + row)], "label": row % 2} for row in range(20)]
+    found = []
+    for bf16 in (False, True):
+        model = TCAForSequenceClassification.from_encoder(tmp_path, gate="none")
+        found.append(head.fit_head(model, examples, bf16).probabilities)
+    np.testing.assert_allclose(*found, atol=0.05)
+
+
 def test_the_figures_at_the_end_equal_an_independent_calculation(tmp_path, said):
     train, validation, test = (noisy_reviews(70, seed) for seed in range(3))
     metrics = train_classifier(train, tmp_path, validation, test, **CLASSIFIER_OPTIONS | {"max_steps": 1})
@@ -121,7 +145,7 @@ def test_a_run_of_format_1_answers_to_what_it_took_of_the_encoder(tmp_path, enco
     identity = json.loads((tmp_path / "run.json").read_text())
     assert "validation_share" not in identity and identity.pop("encoder") == "embeddings"
     (tmp_path / "run.json").write_text(json.dumps(identity))
-    with pytest.raises(InputError, match="encoder was 'embeddings' and is now 'intact'"):
+    with pytest.raises(InputError, match=r"encoder was 'embeddings' and is now 'intact'.*go on with `encoder='emb"):
         train_classifier(reviews(20), tmp_path, **options)
     assert train_classifier(reviews(20), tmp_path, encoder="embeddings", **options) == metrics
 
