@@ -76,6 +76,26 @@ def prediction() -> Iterator[Case]:
         yield Case(f"{title}, {count:,} of {name}", count, "rows", partial(_predict, kind, name, count), peers)
 
 
+def _predict_in_shape(is_teacher: bool, name: str, count: int) -> Job:
+    """The time does not depend on the weights, so neither side is trained."""
+    from cogformers.analysis import predict
+    from cogformers.train.classifier.recipe import SHAPE as STUDENT
+
+    if is_teacher:
+        model = TCAForSequenceClassification.from_encoder(TOKENIZER, num_labels=4)
+    else:
+        model = TCAForSequenceClassification(TCAConfig(**STUDENT, num_labels=4))
+    model.fit_idf([[1, 2], [2, 3]])
+    texts = _rows(name, "test", count).text.tolist()
+    return partial(predict, model.to(DEVICE), texts, AutoTokenizer.from_pretrained(TOKENIZER))
+
+
+def distilled() -> Iterator[Case]:
+    for name, count in (("ag_news", 500), ("dbpedia14", 500)):
+        student, teacher = (partial(_predict_in_shape, side, name, count) for side in (False, True))
+        yield Case(f"`predict` with a student, {count:,} of {name}", count, "rows", student, {"its teacher": teacher})
+
+
 def _study(together: bool) -> Job:
     def job() -> None:
         command = partial(subprocess.run, check=True, capture_output=True)

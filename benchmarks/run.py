@@ -13,6 +13,7 @@ GROUPS = {
     "generation": "language_model",
     "classifier_training": "classifier",
     "prediction": "classifier",
+    "distilled": "classifier",
     "study": "classifier",
     "surprisal": "analyses",
     "memories": "analyses",

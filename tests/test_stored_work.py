@@ -22,12 +22,17 @@ STORED = FIXTURES / "format-1"
 
 
 @pytest.mark.parametrize(
-    ("name", "auto"), [("wmgpt2", AutoModelForCausalLM), ("tca", AutoModelForSequenceClassification)]
+    ("name", "auto"),
+    [
+        ("format-1/wmgpt2", AutoModelForCausalLM),
+        ("format-1/tca", AutoModelForSequenceClassification),
+        ("format-2/tca-on-encoder", AutoModelForSequenceClassification),
+    ],
 )
 def test_checkpoints(monkeypatch, name, auto):
     monkeypatch.setattr(torch, "randn", torch.ones)
-    expected = json.loads((STORED / name / "expected.json").read_text())
-    model, report = auto.from_pretrained(STORED / name, output_loading_info=True)
+    expected = json.loads((FIXTURES / name / "expected.json").read_text())
+    model, report = auto.from_pretrained(FIXTURES / name, output_loading_info=True)
     assert not any(report.values())
     logits = model(torch.tensor(expected["input_ids"])).logits
     torch.testing.assert_close(logits, torch.tensor(expected["logits"]), atol=1e-4, rtol=1e-4)

@@ -12,4 +12,4 @@ datasets:
   imdb-6.0e-4: {data: data/classification/imdb, learning_rate: 6.0e-4}
   snli-6.0e-4: {data: data/classification/snli, learning_rate: 6.0e-4}
 conditions: [tca-rms-clt]
-settings: {from: sentence-transformers/all-MiniLM-L6-v2}
+settings: {from: sentence-transformers/all-MiniLM-L6-v2, encoder: embeddings}

@@ -12,4 +12,4 @@ datasets:
   imdb-1.5e-4: {data: data/classification/imdb, learning_rate: 1.5e-4}
   snli-1.5e-4: {data: data/classification/snli, learning_rate: 1.5e-4}
 conditions: [sa-clt]
-settings: {from: sentence-transformers/all-MiniLM-L6-v2}
+settings: {from: sentence-transformers/all-MiniLM-L6-v2, encoder: whole}

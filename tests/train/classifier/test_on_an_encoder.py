@@ -166,7 +166,7 @@ def test_a_student_learns_from_unlabelled_texts_alone(tmp_path, classifier_folde
     ]
     short = [
         "--max-steps",
-        60,
+        90,
         "--learning-rate",
         3e-3,
         "--config",

@@ -37,7 +37,7 @@ def commands(hub, folder, *lines):
 
 
 @pytest.fixture(scope="module")
-def hub(tmp_path_factory):
+def hub(tmp_path_factory, encoder_folder):
     """A Hub to which both models were pushed while they trained."""
     root = tmp_path_factory.mktemp("hub")
     with LoopbackHub(root / "home") as server:
@@ -57,7 +57,18 @@ def hub(tmp_path_factory):
         train_lm_tokenizer([prose()], [], 400, min_rows=1).save_pretrained(root / "llama")
         wrapped = ["train", "lm", "--from", root / "llama", "--data", root / "secret-corpus.txt", "--penalty", "0.01"]
         wrapped += ["--max-steps", "3", "--push-to-hub", "me/llama", "--output", root / "wrapped"]
-        assert commands(server, root, *runs, wrapped) == ["done"] * 3
+        on_encoder = [
+            "train",
+            "classifier",
+            "--from",
+            encoder_folder,
+            "--data",
+            root / "secret.csv",
+            "--max-steps",
+            "3",
+        ]
+        on_encoder += ["--push-to-hub", "me/encoder", "--output", root / "encoder"]
+        assert commands(server, root, *runs, wrapped, on_encoder) == ["done"] * 4
         for name in ("me/lm", "me/tca"):
             server.commits[f"{name}-early"] = server.commits[name][:2]
         server.root = root
@@ -73,6 +84,10 @@ def test_pushes_are_private_and_hold_nothing_of_the_machine(hub):
             assert not {"training_args.bin", "trainer_state.json", "run.json", "all_results.json"} & set(files)
             assert not any(str(hub.root).encode() in content or b"secret" in content for content in files.values())
     assert all(part in hub.files("me/lm")["README.md"].decode() for part in ("eval_perplexity", "Futrell", '"me/lm"'))
+    assert not any(
+        name.startswith(".trained") or str(hub.root.parent).encode() in content
+        for name, content in hub.files("me/encoder").items()
+    )
     assert "eval_accuracy" in hub.files("me/tca")["README.md"].decode()
 
 
@@ -83,7 +98,7 @@ def test_a_colleague_without_cogformers_can_use_every_push(hub, tmp_path, oldest
         if "OLDEST_TRANSFORMERS" not in os.environ:
             pytest.skip("needs OLDEST_TRANSFORMERS, a folder with transformers 5.17")
         environment["PYTHONPATH"] = os.environ["OLDEST_TRANSFORMERS"]
-    names = "me/lm", "me/lm-early", "me/tca", "me/tca-early", "me/llama"
+    names = "me/lm", "me/lm-early", "me/tca", "me/tca-early", "me/llama", "me/encoder"
     version = python(TESTS / "scripts" / "colleague.py", *names, env=environment, cwd=tmp_path).stdout.split()[-1]
     assert version.startswith("5.17." if oldest else "5.")
 
