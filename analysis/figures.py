@@ -45,6 +45,7 @@ def styled_figure(inches: tuple[float, float]) -> Iterator[Any]:
 def rendered(figure: Any, kind: str) -> bytes:
     content = io.BytesIO()
     figure.savefig(content, format=kind, dpi=DOTS_AN_INCH)
+    figure.set_layout_engine(None)  # Laying out takes longer than drawing, and further formats can keep this layout.
     return content.getvalue()
 
 

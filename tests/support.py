@@ -157,6 +157,7 @@ def write_study(folder, **fields):
     reviews(60).to_csv(folder / "train.csv")
     reviews(20, seed=1).to_csv(folder / "test.csv")
     study = {"task": "classifier", "datasets": {"<a>/..": {"data": "train.csv", "test": "test.csv"}}, "seeds": [0, 1]}
-    study |= {"conditions": ["sa", "tca-rms-fixed"], "settings": CLASSIFIER_OPTIONS} | fields
+    study |= {"conditions": ["sa", "tca-rms-fixed"], "settings": CLASSIFIER_OPTIONS}
+    study |= {"metrics": ["accuracy"]} | fields  # Each further metric costs two figures.
     (folder / "study.yaml").write_text(yaml.safe_dump(study))
     return folder / "study.yaml"

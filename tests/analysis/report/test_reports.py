@@ -37,7 +37,7 @@ def test_explanations_add_up_and_keep_text_as_text(tmp_path, classifier_folder, 
     (tmp_path / "in.txt").write_text(HOSTILE)
     cli("predict", classifier_folder, tmp_path / "in.txt", "--explain", "--output", tmp_path / "out.tsv")
     shown, page = capsys.readouterr().err, (tmp_path / "out.explained.html").read_text()
-    assert "[CLS]" in shown and "\x1b" not in shown and "&lt;" in page and "uncertainty" in page
+    assert "importance" in shown and "\x1b" not in shown and "&lt;" in page and "uncertainty" in page
 
 
 def test_geometry_on_a_worked_example():

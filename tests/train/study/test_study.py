@@ -86,7 +86,8 @@ def test_a_study_from_start_to_extension(tmp_path):
     assert not list(tmp_path.glob("spread/**/model.safetensors"))
 
     before = {path: path.read_text() for path in out.glob("runs/*/*/*.json")}
-    assert len(run_study(write_study(tmp_path, seeds=[0, 1, 2]), out).runs) == 9
+    assert len(run_study(write_study(tmp_path, seeds=[0, 1, 2], metrics=[]), out).runs) == 9
+    assert {"accuracy", "log_loss"} < set(read_tsv(out / "contrasts.tsv").metric)
     assert before == {path: path.read_text() for path in before}
     with pytest.raises(InputError, match=r"settings\.max_steps was 6 and is now 7"):
         run_study(write_study(tmp_path, settings=CLASSIFIER_OPTIONS | {"max_steps": 7}), out)
@@ -116,6 +117,7 @@ def test_an_lm_study_sweeps_the_penalty_beside_a_control(tmp_path):
         "conditions": [],
         "penalties": [0, 1],
         "seeds": [0],
+        "metrics": [],
     }
     study = write_study(
         tmp_path, **fields, settings=LM_OPTIONS, reading_times={"made": {"data": "rt.csv", "samples": 2}}
