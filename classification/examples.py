@@ -69,8 +69,8 @@ def real_tokens(example: Mapping[str, Any], field: str = "input_ids") -> np.ndar
     return values[np.asarray(example["attention_mask"], bool)] if "attention_mask" in example else values
 
 
-def collate(examples: Sequence[Mapping[str, Any]], limit: int) -> dict[str, Tensor]:
-    """Pad a batch on the right, to a multiple of 8 where `limit` allows.
+def pad(examples: Sequence[Mapping[str, Any]], limit: int) -> dict[str, Tensor]:
+    """A model's inputs, padded on the right, to a multiple of 8 where `limit` allows.
 
     `DataCollatorWithPadding` does the same, but needs a tokenizer and is far slower: see docs/performance.md.
     """
@@ -84,6 +84,12 @@ def collate(examples: Sequence[Mapping[str, Any]], limit: int) -> dict[str, Tens
         padded = np.zeros(mask.shape, np.int64)
         padded[mask] = np.concatenate(rows[name])
         batch[name] = torch.from_numpy(padded)
+    return batch
+
+
+def collate(examples: Sequence[Mapping[str, Any]], limit: int) -> dict[str, Tensor]:
+    """`pad`, with the labels."""
+    batch = pad(examples, limit)
     for name in ("label", "labels"):
         if name in examples[0]:
             labels = torch.from_numpy(np.array([np.asarray(example[name]) for example in examples]))

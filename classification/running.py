@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..common.inference import batches_by_length
 from ..common.loading import Config, Model
-from .examples import Example, collate
+from .examples import Example, pad
 
 
 def is_multi_label(config: Config) -> bool:
@@ -83,9 +83,9 @@ def forward_batches(model: Model, examples: Sequence[Example], detailed: bool = 
     tokens = 2048 if model.device.type == "cpu" else 32768
     lengths = [len(example["input_ids"]) for example in examples]
     for indices in batches_by_length(lengths, tokens, most_rows=None if can_pad else 1):
-        batch = collate([examples[index] for index in indices], position_limit(model.config) if can_pad else 0)
+        batch = pad([examples[index] for index in indices], position_limit(model.config) if can_pad else 0)
         batch["input_ids"].masked_fill_(batch["attention_mask"] == 0, padding or 0)
-        inputs = {name: tensor.to(model.device) for name, tensor in batch.items() if name != "labels"}
+        inputs = {name: tensor.to(model.device) for name, tensor in batch.items()}
         with torch.inference_mode():
             output = model(**inputs, **details)
         yield BatchOutput(indices, inputs["input_ids"], inputs["attention_mask"], output)

@@ -66,10 +66,9 @@ def fit_head(model: Model, examples: Sequence[Example], bf16: bool = False) -> C
 
 def _features(model: Model, examples: Sequence[Example]) -> list[Tensor]:
     """What each head reads, as [examples, features]."""
-    inputs = [{name: row[name] for name in row if name not in ("label", "labels")} for row in examples]
     order = []
     pooled = []
-    for batch in forward_batches(model.bert, inputs):
+    for batch in forward_batches(model.bert, examples):
         order += batch.indices
         pooled.append(model.pool(batch.output.last_hidden_state, batch.input_ids, batch.mask))
     blocks = [torch.cat(parts).cpu() for parts in zip(*pooled, strict=True) if parts[0] is not None]

@@ -22,6 +22,7 @@ from cogformers.classification.baseline import Baseline
 from cogformers.errors import InputError
 from cogformers.train import train_classifier
 from cogformers.train.classifier import head
+from cogformers.train.classifier.distillation import teachers_probabilities
 
 
 @pytest.fixture
@@ -199,3 +200,12 @@ def test_distilling_first_trains_the_model_that_from_alone_gives(tmp_path, encod
 def test_distilling_needs_a_teacher(tmp_path, options, message):
     with pytest.raises(InputError, match=message):
         train_classifier(reviews(20), tmp_path, **options)
+
+
+def test_labelled_and_unlabelled_texts_of_any_length_get_the_teachers_probabilities(classifier_folder):
+    texts = ["the plot was awful and the film was dull", "great", "the film was great"]
+    teacher = TCAForSequenceClassification.from_pretrained(classifier_folder)
+    examples = [{"input_ids": ids} for ids in AutoTokenizer.from_pretrained(classifier_folder)(texts).input_ids]
+    examples[0]["labels"] = 0
+    expected = predict(classifier_folder, texts, all_scores=True)[["score_good", "score_bad"]]
+    np.testing.assert_allclose(teachers_probabilities(teacher, examples, ["good", "bad"]), expected, atol=1e-5)
