@@ -76,6 +76,7 @@ class LabelledData:
             split: pd.concat([part.rows for part in found], ignore_index=True) for split, found in parts.items()
         }
         self.multi_label = any(part.multi_label for found in parts.values() for part in found)
+        self.has_pairs = "pair" in self.splits["train"]
         if len({"pair" in rows for rows in self.splits.values()}) > 1:
             raise InputError("Some splits hold pairs of texts and others single texts.")
         self._drop_unlabelled()
@@ -175,7 +176,7 @@ class LabelledData:
         is_plain = list(table.columns) == ["text"]
         columns = ["text"] if is_plain else text_columns(table, options.text_column, options.pair_column)
         rows = _text_rows(table.frame(), columns)
-        if ("pair" in rows) != ("pair" in self.splits["train"]):
+        if ("pair" in rows) != self.has_pairs:
             raise InputError(f"Of the training data and {table.name}, only one holds pairs of texts.")
         labelled = {text for split in self.splits for text in self.texts(split).itertuples(index=False, name=None)}
         is_new = np.array([text not in labelled for text in rows.itertuples(index=False, name=None)], bool)

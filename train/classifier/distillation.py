@@ -8,14 +8,15 @@ import torch
 from ...classification.examples import Example
 from ...classification.running import classify, is_multi_label
 from ...common.inference import in_training_precision
-from ...common.loading import Model
+from ...common.loading import Model, Tokenizer
 from ...errors import InputError
 from .data import LabelledData
 from .options import ClassifierOptions
 from .recipe import ClassifierRecipe
 
 TEACHERS_SHARE = 0.5  # of a labelled row's target. The rest is its label.
-EMBEDDING_DEVIATION = 0.1  # large beside a step of training, so that a small table does not wash them out
+PIECE_TOKENS = 14
+EMBEDDING_DEVIATION = 0.015  # So small, they learn faster than the layers, which would learn the texts by heart.
 COMMON_TOKENS = 65_536  # Of a larger vocabulary, the later and rarer tokens are read only if a text has them.
 TOKENS_AT_ONCE = 1024
 
@@ -50,10 +51,33 @@ def teachers_probabilities(teacher: Model, examples: Sequence[Example], names: l
     return classify(teacher, examples)[:, [own.index(name) for name in names]]
 
 
+def pieces_of(examples: Sequence[Example], tokenizer: Tokenizer) -> list[Example]:
+    """Each text, cut into short ones. The teacher's answers to these show which words it goes by."""
+    opening, closing = _special_tokens(tokenizer)
+    pieces = []
+    for example in examples:
+        ids = example["input_ids"]
+        words = ids[len(opening) : len(ids) - len(closing)]
+        if len(words) < 2:
+            continue
+        for part in np.array_split(words, max(2, round(len(words) / PIECE_TOKENS))):
+            piece = np.array([*opening, *part, *closing], np.int32)
+            pieces.append({"input_ids": piece, "token_type_ids": np.zeros(len(piece), np.int8)})
+    return pieces
+
+
+def _special_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """Those before a text, and those after it."""
+    empty_text = tokenizer("").input_ids
+    return empty_text[:1], empty_text[1:]
+
+
 def with_soft_labels(teacher: Model, data: LabelledData) -> list[Example]:
-    """The training examples and then the unlabelled ones, each with a probability for each label."""
+    """The training examples, the unlabelled ones and the pieces of both, each with a probability for each label."""
     labelled = data.tokenized.examples["train"]
-    examples: Sequence[Example] = [*labelled, *data.tokenized.examples.get("unlabelled", [])]
+    examples = [*labelled, *data.tokenized.examples.get("unlabelled", [])]
+    if not data.has_pairs:
+        examples += pieces_of(examples, data.tokenized.tokenizer)
     with in_training_precision(teacher, data.recipe.dtype == "bfloat16") as fast:
         soft = teachers_probabilities(fast, examples, data.names).astype(np.float32)
     truth = data.targets["train"] if data.multi_label else np.eye(len(data.names))[data.targets["train"]]
@@ -73,10 +97,9 @@ def take_embeddings(student: Model, teacher: Model, data: LabelledData) -> None:
         [row["input_ids"] for split in ("train", "unlabelled") for row in examples.get(split, [])]
     )
     tokens = torch.from_numpy(np.union1d(np.arange(min(len(table), COMMON_TOKENS)), in_texts))
-    empty_text = tokenizer("").input_ids
-    rows = torch.tensor([*empty_text[:1], 0, *empty_text[1:]]).repeat(len(tokens), 1)
-    place = len(empty_text[:1])
-    rows[:, place] = tokens
+    opening, closing = _special_tokens(tokenizer)
+    rows = torch.tensor([*opening, 0, *closing]).repeat(len(tokens), 1)
+    rows[:, len(opening)] = tokens
     with in_training_precision(teacher, data.recipe.dtype == "bfloat16") as fast:
         parts = [
             fast.bert(part.to(teacher.device)).last_hidden_state.mean(1).cpu() for part in rows.split(TOKENS_AT_ONCE)

@@ -21,7 +21,7 @@ def starting_model(data: LabelledData, recipe: ClassifierRecipe) -> Model:
         "id2label": dict(enumerate(data.names)),
         "label2id": {name: index for index, name in enumerate(data.names)},
         "problem_type": "multi_label_classification" if data.multi_label else "single_label_classification",
-        "text_pairs": "pair" in data.splits["train"],
+        "text_pairs": data.has_pairs,
     }
     start = recipe.start
     if start is None or recipe.starts_from == "teacher":
@@ -56,7 +56,7 @@ def _on_encoder(data: LabelledData, recipe: ClassifierRecipe, start: Start, fiel
     embeddings_only = None if recipe.starts_from == "intact" else recipe.starts_from == "embeddings"
     separator = data.tokenized.tokenizer.sep_token_id
     # Learning to read two texts together takes more rows than this. An encoder can compare them from the start.
-    has_few_pairs = fields["text_pairs"] and len(data.splits["train"]) <= FEW_ROWS
-    if recipe.starts_from == "intact" and fields["text_pairs"] and separator is not None:
+    has_few_pairs = data.has_pairs and len(data.splits["train"]) <= FEW_ROWS
+    if recipe.starts_from == "intact" and data.has_pairs and separator is not None:
         fields = {"pairs_apart": has_few_pairs, "sep_token_id": separator} | fields
     return TCAForSequenceClassification.from_encoder(start.name, embeddings_only, revision=start.revision, **fields)

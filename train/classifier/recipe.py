@@ -66,7 +66,13 @@ DEFAULTS = {
         evaluations=2,
     ),
     "teacher": Defaults(
-        learning_rate=5e-4, batch_size=32, epochs=3, least_steps=400, most_token_dropout=0.25, weight_average=0.2
+        learning_rate=1.5e-4,
+        batch_size=128,
+        epochs=3,
+        least_steps=1000,
+        most_token_dropout=0.25,
+        weight_average=0.0,
+        evaluations=0,
     ),
 }
 INTACT_WITH_FEW_ROWS = Defaults(
@@ -90,7 +96,9 @@ class ClassifierRecipe(Recipe):
     best_metric: str  # which chooses among the evaluated weights
     greater_is_better: bool
 
-    def defaults(self, rows: int) -> Defaults:
+    def defaults(self, rows: int, has_pairs: bool) -> Defaults:
+        if self.starts_from == "teacher" and has_pairs:  # Only the layers can compare two texts.
+            return DEFAULTS["scratch"]
         if self.start is None or self.starts_from != "intact":
             return DEFAULTS[self.starts_from]
         defaults = INTACT_WITH_FEW_ROWS if rows <= FEW_ROWS else DEFAULTS["intact"]
@@ -108,8 +116,7 @@ class ClassifierRecipe(Recipe):
         needs_validation = self.options.validation_share is not None or asks_for_evaluation(self.arguments)
         return is_new and self.starts_from == "intact" and not needs_validation
 
-    def schedule(self, rows: int) -> Schedule:
-        defaults = self.defaults(rows)
+    def schedule(self, rows: int, defaults: Defaults) -> Schedule:
         batch_size = self.options.batch_size or defaults.batch_size
         enough_epochs = math.ceil(defaults.least_steps / math.ceil(rows / batch_size))
         return Schedule(

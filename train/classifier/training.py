@@ -124,12 +124,13 @@ def _make_trainer(
         take_embeddings(model, teacher, data)
         train = with_soft_labels(teacher, data)
     median_length = statistics.median(len(example["input_ids"]) for example in train)
-    evaluations = recipe.defaults(len(train)).evaluations
+    defaults = recipe.defaults(len(train), data.has_pairs)
+    evaluations = defaults.evaluations
     evaluates = bool(evaluations) or asks_for_evaluation(recipe.arguments)
     validation = sorted(examples.get("validation", []), key=lambda example: len(example["input_ids"]))
     args = training_arguments(
         recipe,
-        recipe.schedule(len(train)),
+        recipe.schedule(len(train), defaults),
         folder,
         examples=len(train),
         device_batch=_device_batch(recipe, median_length),
@@ -142,7 +143,8 @@ def _make_trainer(
             "weight_decay": 0.01,
         },
     )
-    log.info("Training on %s rows with %d labels.", f"{len(train):,}", len(data.names))
+    unit = "rows" if teacher is None or data.has_pairs else "texts and pieces of texts"
+    log.info("Training on %s %s with %d labels.", f"{len(train):,}", unit, len(data.names))
     return TCATrainer(
         model,
         args,

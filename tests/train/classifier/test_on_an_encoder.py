@@ -22,7 +22,7 @@ from cogformers.classification.baseline import Baseline
 from cogformers.errors import InputError
 from cogformers.train import train_classifier
 from cogformers.train.classifier import head
-from cogformers.train.classifier.distillation import teachers_probabilities
+from cogformers.train.classifier.distillation import pieces_of, teachers_probabilities
 
 
 @pytest.fixture
@@ -209,3 +209,13 @@ def test_labelled_and_unlabelled_texts_of_any_length_get_the_teachers_probabilit
     examples[0]["labels"] = 0
     expected = predict(classifier_folder, texts, all_scores=True)[["score_good", "score_bad"]]
     np.testing.assert_allclose(teachers_probabilities(teacher, examples, ["good", "bad"]), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("words", "sizes"), [(0, []), (1, []), (3, [2, 1]), (43, [15, 14, 14])])
+def test_pieces_hold_each_word_once_between_the_special_tokens(classifier_folder, words, sizes):
+    tokenizer = AutoTokenizer.from_pretrained(classifier_folder)
+    first, last = tokenizer.cls_token_id, tokenizer.sep_token_id
+    text = list(range(10, 10 + words))
+    pieces = [row["input_ids"] for row in pieces_of([{"input_ids": np.array([first, *text, last])}], tokenizer)]
+    assert [(piece[0], len(piece) - 2, piece[-1]) for piece in pieces] == [(first, size, last) for size in sizes]
+    assert [token for piece in pieces for token in piece[1:-1]] == (text if sizes else [])
