@@ -98,14 +98,18 @@ def distilled(job: Job, folder: Path) -> Figures:
 
 
 def against_setfit(job: Job, folder: Path) -> Figures:
-    """Each side's time runs from loading the encoder to the trained model. Ours includes saving and scoring it."""
+    """Each side's time runs from loading the encoder to the trained model. Ours includes saving and scoring it.
+
+    Only seed 0 keeps its times, so only that job needs the machine to itself.
+    """
     test = job.split("test")
     start = time.perf_counter()
     job.train(folder / job.name(), None, None)
     seconds = time.perf_counter() - start
     predicted = predict(folder / job.name(), test.text.tolist()).label
     theirs = setfit_run(job.split("train"), test, job.seed, BF16)
-    return {"ours": float((predicted == test.label).mean()), "seconds": seconds} | theirs
+    accuracies = {"ours": float((predicted == test.label).mean()), "setfit": theirs["accuracy"]}
+    return accuracies | ({"seconds": seconds, "setfit_seconds": theirs["seconds"]} if job.seed == 0 else {})
 
 
 KINDS: dict[str, Callable[[Job, Path], Figures]] = {"few": few_labels, "distil": distilled, "setfit": against_setfit}

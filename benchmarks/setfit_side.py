@@ -28,7 +28,7 @@ def run(job: dict[str, Any]) -> dict[str, float]:
         trainer.train_classifier(job["train"]["text"], job["train"]["label"], args=args)
     seconds = time.perf_counter() - start
     is_right = model.predict(job["test"]["text"], as_numpy=True) == job["test"]["label"]
-    return {"setfit": float(is_right.mean()), "setfit_seconds": seconds}
+    return {"accuracy": float(is_right.mean()), "seconds": seconds}
 
 
 if __name__ == "__main__":
