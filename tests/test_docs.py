@@ -27,6 +27,11 @@ def without_braces(word):
     return [f"{found[1]}{value}{found[3]}" for value in found[2].split(",")] if found else [word]
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.fixture
 def workplace(tmp_path, monkeypatch, lm_folder, classifier_folder):
     """A folder with the files that the docs name. Hub names are folders here, which transformers prefers."""
@@ -41,7 +46,7 @@ def workplace(tmp_path, monkeypatch, lm_folder, classifier_folder):
     (tmp_path / "corpus").mkdir()
     (tmp_path / "corpus" / "a.txt").write_text(prose(6000))
     (tmp_path / "sentences.txt").write_text("The value is returned.\nIt fell.\n")
-    for name in ("reviews.csv", "new.csv", "prompts.csv"):
+    for name in ("reviews.csv", "held-out.csv", "new.csv", "prompts.csv"):
         reviews(30).to_csv(name, index=False)
     items = {"item": [1, 1, 2, 2], "condition": ["ambiguous", "plain"] * 2}
     pd.DataFrame(items | {"sentence": ["It *is*.", "One *is*.", "A *name*.", "The *name*."]}).to_csv("items.csv")
@@ -57,7 +62,9 @@ def workplace(tmp_path, monkeypatch, lm_folder, classifier_folder):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_lead_somewhere(page, workplace, tmp_path):
     text, names = page.read_text(encoding="utf-8"), {}
-    assert all((page.parent / target).exists() for target in re.findall(r"\]\((?!https:)([^)#]+)", text))
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / (target or page.name)
+        assert linked.exists() and (not anchor or anchor in anchors(linked))
     for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if language == "python":
             exec(block, names)

@@ -23,6 +23,9 @@ def starting_model(data: LabelledData, recipe: ClassifierRecipe) -> Model:
         "problem_type": "multi_label_classification" if data.multi_label else "single_label_classification",
         "text_pairs": data.has_pairs,
     }
+    for name in ("bos_token_id", "eos_token_id"):  # Trainer would set these too, with a warning.
+        if (token := getattr(data.tokenized.tokenizer, name)) is not None:
+            fields[name] = token
     start = recipe.start
     if start is None or recipe.starts_from == "teacher":
         return _new_model(data, recipe, fields)

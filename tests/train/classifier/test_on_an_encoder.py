@@ -22,7 +22,11 @@ from cogformers.classification.baseline import Baseline
 from cogformers.errors import InputError
 from cogformers.train import train_classifier
 from cogformers.train.classifier import head
+from cogformers.train.classifier.data import LabelledData
 from cogformers.train.classifier.distillation import pieces_of, teachers_probabilities
+from cogformers.train.classifier.models import starting_model
+from cogformers.train.classifier.options import ClassifierOptions
+from cogformers.train.classifier.recipe import resolve
 
 
 @pytest.fixture
@@ -219,3 +223,12 @@ def test_pieces_hold_each_word_once_between_the_special_tokens(classifier_folder
     pieces = [row["input_ids"] for row in pieces_of([{"input_ids": np.array([first, *text, last])}], tokenizer)]
     assert [(piece[0], len(piece) - 2, piece[-1]) for piece in pieces] == [(first, size, last) for size in sizes]
     assert [token for piece in pieces for token in piece[1:-1]] == (text if sizes else [])
+
+
+def test_a_tokenizer_with_start_and_end_tokens_leaves_trainer_nothing_to_warn_of(tmp_path, encoder_folder):
+    AutoModel.from_pretrained(encoder_folder).save_pretrained(tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(encoder_folder, bos_token="[CLS]", eos_token="[SEP]")
+    tokenizer.save_pretrained(tmp_path)
+    recipe = resolve(ClassifierOptions(from_model=str(tmp_path)))
+    config = starting_model(LabelledData(reviews(20), None, None, recipe), recipe).config
+    assert (config.bos_token_id, config.eos_token_id) == (tokenizer.cls_token_id, tokenizer.sep_token_id)
