@@ -23,13 +23,10 @@ def starting_model(data: LabelledData, recipe: ClassifierRecipe) -> Model:
         "problem_type": "multi_label_classification" if data.multi_label else "single_label_classification",
         "text_pairs": data.has_pairs,
     }
-    for name in ("bos_token_id", "eos_token_id"):  # Trainer would set these too, with a warning.
-        if (token := getattr(data.tokenized.tokenizer, name)) is not None:
-            fields[name] = token
     start = recipe.start
     if start is None or recipe.starts_from == "teacher":
-        return _new_model(data, recipe, fields)
-    if start.config.model_type == TCAConfig.model_type:
+        model = _new_model(data, recipe, fields)
+    elif start.config.model_type == TCAConfig.model_type:
         model = start.model(AutoModelForSequenceClassification, ignore_mismatched_sizes=True, **fields)
         if start.config.id2label != model.config.id2label:  # The old head answers another question.
             model.reset_head()
@@ -38,6 +35,10 @@ def starting_model(data: LabelledData, recipe: ClassifierRecipe) -> Model:
     if model.config.pretrained_encoder is not None:
         # Most words never occur in training, and keep their place among those that do. It also halves the weights.
         model.get_input_embeddings().requires_grad_(False)
+    for name in ("bos_token_id", "eos_token_id"):  # Trainer would set these too, with a warning.
+        token = getattr(data.tokenized.tokenizer, name)
+        if token is not None:
+            setattr(model.config, name, token)
     return model
 
 
