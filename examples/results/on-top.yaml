@@ -2,7 +2,8 @@
 task: classifier
 datasets:
   sst2: {data: data/classification/sst2}
-conditions: [sa, sa-clt, tca, tca-rms, tca-rms-clt]
+conditions: [sa, tca, tca-rms, tca-rms-clt]
+contrasts: [[tca, sa], [tca-rms, tca], [tca-rms-clt, tca-rms], [tca-rms-clt, sa]]
 seeds: [0, 1, 2]
 test: t
 settings: {from: sentence-transformers/all-MiniLM-L6-v2}
