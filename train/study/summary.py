@@ -33,11 +33,12 @@ def summarise(study: Study, folder: Path, file: str | Path) -> StudyResults:
     runs = pd.DataFrame(_row(study, run, result) for run, result in results.items())
     runs["error"] = [result.get("error") for result in results.values()]
 
-    for name in study.metrics:
+    known = dict.fromkeys(metric for result in results.values() for metric in result.get("metrics", {}))
+    named = study.metrics if known else []  # If every run failed, the report gives their errors.
+    for name in named:
         if name not in runs:
-            known = dict.fromkeys(metric for result in results.values() for metric in result.get("metrics", {}))
             raise InputError(f"The runs are saved, but have no metric {name!r}, only {', '.join(known)}.")
-    metrics = study.metrics or [name for name in runs if name in _TESTED_BY_DEFAULT or name.startswith(METRIC_PREFIXES)]
+    metrics = named or [name for name in runs if name in _TESTED_BY_DEFAULT or name.startswith(METRIC_PREFIXES)]
     contrasts = contrast_table(runs, [Contrast(*planned) for planned in study.planned_contrasts()], metrics, study.test)
     decay = {run: result["decay"] for run, result in results.items() if "decay" in result}
     report = write_study_report(folder, runs, contrasts, metrics, decay, study.test, study.plan, [file])
