@@ -57,10 +57,10 @@ def pieces_of(examples: Sequence[Example], tokenizer: Tokenizer) -> list[Example
     pieces = []
     for example in examples:
         ids = example["input_ids"]
-        words = ids[len(opening) : len(ids) - len(closing)]
-        if len(words) < 2:
+        tokens = ids[len(opening) : len(ids) - len(closing)]
+        if len(tokens) < 2:
             continue
-        for part in np.array_split(words, max(2, round(len(words) / PIECE_TOKENS))):
+        for part in np.array_split(tokens, max(2, round(len(tokens) / PIECE_TOKENS))):
             piece = np.array([*opening, *part, *closing], np.int32)
             pieces.append({"input_ids": piece, "token_type_ids": np.zeros(len(piece), np.int8)})
     return pieces

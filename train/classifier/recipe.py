@@ -92,7 +92,6 @@ class ClassifierRecipe(Recipe):
     starts_from: StartsFrom
     model_fields: dict[str, Any]  # of the config, over its defaults or over those of the start
     max_length: int
-    weight_average: float
     best_metric: str  # which chooses among the evaluated weights
     greater_is_better: bool
 
@@ -129,10 +128,13 @@ class ClassifierRecipe(Recipe):
     def unsaid(self) -> dict[str, Any]:
         return super().unsaid() | ({"encoder": format_1_encoder(self.options)} if "encoder" in self.identity else {})
 
-    def token_dropout(self, median_length: float) -> float:
+    def token_dropout(self, median_length: float, defaults: Defaults) -> float:
         if self.options.token_dropout is not None:
             return self.options.token_dropout
-        return min(DEFAULTS[self.starts_from].most_token_dropout, median_length * DROPOUT_A_TOKEN)
+        return min(defaults.most_token_dropout, median_length * DROPOUT_A_TOKEN)
+
+    def weight_average(self, defaults: Defaults) -> float:
+        return defaults.weight_average if self.options.weight_average is None else self.options.weight_average
 
 
 def resolve(options: ClassifierOptions) -> ClassifierRecipe:
@@ -165,7 +167,6 @@ def resolve(options: ClassifierOptions) -> ClassifierRecipe:
         del identity["validation_share"]
     if start is not None and start.config.model_type != TCAConfig.model_type:
         identity["encoder"] = options.encoder or "intact"
-    default_average = DEFAULTS[starts_from].weight_average
     return ClassifierRecipe(
         options=options,
         start=start,
@@ -176,7 +177,6 @@ def resolve(options: ClassifierOptions) -> ClassifierRecipe:
         starts_from=starts_from,
         model_fields=model_fields,
         max_length=max_length,
-        weight_average=default_average if options.weight_average is None else options.weight_average,
         best_metric=best_metric,
         greater_is_better=directions[best_metric],
     )

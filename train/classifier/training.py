@@ -151,8 +151,8 @@ def _make_trainer(
         train_dataset=train,
         eval_dataset=validation if evaluates else None,
         processing_class=tokenizer,
-        token_dropout=recipe.token_dropout(median_length),
-        weight_average=recipe.weight_average,
+        token_dropout=recipe.token_dropout(median_length, defaults),
+        weight_average=recipe.weight_average(defaults),
     )
 
 
