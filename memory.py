@@ -268,6 +268,7 @@ class MemoryModel(CogformersModel):
     """What WMGPT2 and the wrapper of other families have in common."""
 
     returns_attentions = True  # whatever `attn_implementation` is
+    takes_samples = True  # as a keyword of `forward`. The code in a checkpoint of format 1 would ignore it.
     was_loaded = False  # `name_or_path` cannot tell, since a new model takes it from a loaded config
     _skip_keys_device_placement = ["cache", "past_key_values"]
     _keep_in_fp32_modules_strict = ["raw_decay", "value_mean", "value_variance"]
@@ -355,6 +356,10 @@ class MemoryModel(CogformersModel):
         if module.has_statistics:
             init.zeros_(module.value_mean)
             init.constant_(module.value_variance, UNSET)
+
+    def _check_samples(self, samples: int | None, tokens: Tensor, cache: Cache | None) -> None:
+        if samples is not None and not (abilities(self.config).is_sampled and len(tokens) == 1 and cache is None):
+            raise ValueError("`samples` needs a model with noise, a batch of one text, and use_cache=False.")
 
     def _lay_out(
         self, tokens: Tensor, cache: Cache | None, attention_mask: Tensor | None, position_ids: Tensor | None

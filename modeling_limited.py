@@ -115,25 +115,27 @@ class LimitedMemoryPreTrainedModel(MemoryModel):
         inputs_embeds: Tensor | None = None,
         output_attentions: bool | None = None,
         probe: ValueProbe | None = None,
+        samples: int | None = None,
         **kwargs: Any,
     ) -> _Pass:
         """Run the family's model, or its backbone. Padding is in the layout, so the family gets no mask."""
         tokens = input_ids if inputs_embeds is None else inputs_embeds
-        if tokens is None:
+        if tokens is None or (input_ids is not None and inputs_embeds is not None):
             raise ValueError("Pass either input_ids or inputs_embeds.")
+        self._check_samples(samples, tokens, cache)
         keys, layout, position_ids = self._lay_out(tokens, cache, attention_mask, position_ids)
+        if samples is not None:  # A family's own code expects the same batch throughout.
+            tokens = tokens.expand(samples, *tokens.shape[1:])
         keeps_weights = self._output_flag("output_attentions", output_attentions)
         family = self.config.text_config
-        remembering = Remembering(self.config, self.memory, keys, layout, keeps_weights, probe)
+        remembering = Remembering(self.config, self.memory, keys, layout, keeps_weights, probe, samples)
         attention = _FamilyAttention(remembering, family.model_type)
         cache_name = "cache" if "cache" in inspect.signature(part.forward).parameters else "past_key_values"
         output = part(
-            input_ids=input_ids,
-            inputs_embeds=inputs_embeds,
             position_ids=position_ids.expand(len(tokens), -1),
             return_dict=True,
             limited_attention=attention,
-            **{cache_name: cache},
+            **{"input_ids" if inputs_embeds is None else "inputs_embeds": tokens, cache_name: cache},
             **{name: value for name, value in kwargs.items() if value is not None},
         )
         may_drop_layers = self.training and getattr(family, "layerdrop", 0)

@@ -157,8 +157,15 @@ class WMGPT2Model(WMGPT2PreTrainedModel):
         return_dict: bool | None = None,
         cache: Cache | None = None,  # what transformers calls past_key_values from 5.24
         probe: ValueProbe | None = None,
+        samples: int | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
+        """As GPT-2's forward.
+
+        Args:
+            samples: for one text, give that many rows. Rows 0 and 1 have opposite noise, as have 2 and 3, and so on.
+                What comes before the first noise is computed once.
+        """
         output_attentions = self._output_flag("output_attentions", output_attentions)
         output_hidden_states = self._output_flag("output_hidden_states", output_hidden_states)
         cache = past_key_values if cache is None else cache
@@ -168,13 +175,14 @@ class WMGPT2Model(WMGPT2PreTrainedModel):
             cache = DynamicCache(config=self.config)
 
         x = embed(self.wte, input_ids, inputs_embeds)
+        self._check_samples(samples, x, cache)
         keys, layout, position_ids = self._lay_out(x, cache, attention_mask, position_ids)
         x = x + self.wpe(position_ids).to(x.device)
         if token_type_ids is not None:
             x = x + self.wte(token_type_ids)
         x = self.drop(x)
 
-        remembering = Remembering(self.config, self.memory, keys, layout, output_attentions, probe)
+        remembering = Remembering(self.config, self.memory, keys, layout, output_attentions, probe, samples)
         states = []
         for block in self.h:
             if output_hidden_states:

@@ -28,6 +28,7 @@ class Remembering:
     Args:
         keys: how many tokens there are, cached ones included.
         keeps_weights: whether to make the T×T weights too.
+        samples: how many rows of noise a single text gets, in opposite pairs.
     """
 
     def __init__(
@@ -38,12 +39,14 @@ class Remembering:
         layout: Layout | None,
         keeps_weights: bool = False,
         probe: ValueProbe | None = None,
+        samples: int | None = None,
     ) -> None:
         self.config = config
         self.memory = memory
         self.keys = keys
         self.layout = layout
         self.probe = probe
+        self.samples = samples
         self._weights: dict[int, Tensor] | None = {} if keeps_weights else None
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, reach: int | None = None) -> Tensor:
@@ -67,7 +70,7 @@ class Remembering:
             self._weights[layer] = attention_weights(q, k, tables, scale, layout)[0]
         if tables.variance is None and tables.bias is None and tables.gain is None:
             return plain_attention(q, k, v, scale, layout, tables.reach)
-        noise = None if tables.variance is None else draw_noise(q, v.shape[-1])
+        noise = None if tables.variance is None else draw_noise(q, v.shape[-1], self.samples)
         return noisy_attention(q, k, v, noise, tables, scale, layout)
 
     def weights(self) -> tuple[Tensor, ...] | None:
@@ -107,7 +110,8 @@ def noisy_attention(
 ) -> Tensor:
     """`reference_attention` without T×T matrices, by the fastest path that the device has."""
     is_the_kernels_form = tables.exponential_form is not None and tables.reach is None and v.shape[-1] == q.shape[-1]
-    if _Kernel.may_work and is_the_kernels_form and _suits_kernel(v):
+    has_one_noise_a_row = noise is None or len(noise) == len(q)
+    if _Kernel.may_work and is_the_kernels_form and has_one_noise_a_row and _suits_kernel(v):
         return _fused_if_it_builds(q, k, v, noise, tables, scale, layout)
     return blocked_attention(q, k, v, noise, tables, scale, layout)
 
@@ -128,11 +132,15 @@ def _first_at_distance_0(layout: Layout) -> Layout:
     return layout._replace(positions=layout.positions.masked_fill(layout.positions == 0, FAR_AHEAD))
 
 
-def draw_noise(q: Tensor, width: int) -> Tensor:
+def draw_noise(q: Tensor, width: int, samples: int | None = None) -> Tensor:
     """ε for each query, head and dimension. It comes from the global generator, which checkpointing replays."""
     batch, heads, length, _ = q.shape
     dtype = torch.float32 if q.device.type == "cpu" else q.dtype  # A CPU draws fp32 fastest.
-    return torch.randn((batch, length, heads, width), dtype=dtype, device=q.device).transpose(1, 2)
+    rows = batch if samples is None else (samples + 1) // 2
+    noise = torch.randn((rows, length, heads, width), dtype=dtype, device=q.device)
+    if samples is not None:
+        noise = torch.stack([noise, -noise], 1).flatten(0, 1)[:samples]
+    return noise.transpose(1, 2)
 
 
 def _look_up(table: Tensor, distance: Tensor) -> Tensor:

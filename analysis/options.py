@@ -19,7 +19,7 @@ LANGUAGE_MODEL_OPTIONS = (
 )
 METHOD_COLUMNS = (  # what results record of how a model was scored
     *("source", "memory", "temperature"),
-    *("revision", "window", "stride", "context_words", "start_token", "samples", "seed"),
+    *("revision", "window", "stride", "context_words", "start_token", "samples", "target_error", "seed"),
     *("boundary_correction", "convention", "dtype"),
 )
 WORD_TABLE_OPTIONS = ("text_id_column", "position_column", "participant_column", "trust_row_order", "word_separator")
@@ -31,7 +31,10 @@ class ScoringOptions(LoadingOptions, kw_only=True, frozen=True):
     convention: Annotated[
         Literal["ours", "paper"], doc("paper scores, and excludes rows, as the working-memory paper's code does.")
     ] = "ours"
-    samples: Annotated[int, Meta(ge=1, le=MAX_SAMPLES), doc("Noise samples to average over, for a noisy model.")] = 100
+    samples: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] | None,
+        doc("Noise samples to average over. By default 20, and up to 100 where the error is above 0.01 bits."),
+    ] = None
     seed: Annotated[Seed, doc("Seed of the noise, and of any folds.")] = 0
     window: Annotated[Count | None, doc("Tokens seen at once. The default is the shortest training context.")] = None
     past_training_context: Annotated[bool, doc("Allow a noisy model a window longer than it was trained on.")] = False

@@ -10,7 +10,7 @@ import torch
 from harness import DATA, DEVICE, Case, Job
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from cogformers import Variant, WMGPT2Config, WMGPT2ForCausalLM, analysis
+from cogformers import Variant, analysis
 
 GPT2 = "openai-community/gpt2"
 
@@ -40,31 +40,11 @@ def _minicons(name: str, batch: int) -> Job:
     return lambda: [score(texts[start : start + batch]) for start in range(0, len(texts), batch)]
 
 
-def _noisy(ours: bool, texts: list[str], samples: int) -> Job:
-    model = WMGPT2ForCausalLM(WMGPT2Config(n_positions=512, bias=False, recipe="paper")).to(DEVICE).eval()
-    tokenizer = AutoTokenizer.from_pretrained(GPT2)
-    if ours:
-        return partial(analysis.surprisal, model, texts, tokenizer, samples=samples)
-
-    @torch.inference_mode()
-    def loop() -> None:
-        for text in texts:
-            ids = torch.tensor([[tokenizer.bos_token_id, *tokenizer.encode(text)]], device=DEVICE)
-            for _ in range(samples):
-                model(ids, use_cache=False).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])
-
-    return loop
-
-
 def surprisal() -> Iterator[Case]:
     for name, batches, rounds in (("Provo", (2, 4, 8), 2), ("2,000 sentences", (16, 64), 1)):
         peers: Any = {f"minicons, batch {batch}": partial(_minicons, name, batch) for batch in batches}
         words = sum(len(text.split()) for text in _texts(name))
         yield Case(f"`surprisal`, GPT-2, {name}", words, "words", partial(_ours, name), peers, rounds - 1, rounds)
-    texts = _texts("Provo")[:2]
-    peers = {"one fp32 pass a sample": partial(_noisy, False, texts, 100)}
-    words = sum(len(text.split()) for text in texts)
-    yield Case("`surprisal`, noisy, 100 samples", words, "words", partial(_noisy, True, texts, 100), peers, 0, 1)
 
 
 def _pairs() -> pd.DataFrame:

@@ -1,9 +1,11 @@
 """Timing our code beside its peers. Each side has a process of its own, and the two take turns."""
 
+import json
 import multiprocessing
 import os
 import resource
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,9 +21,29 @@ from cogformers.common.hardware import fast_at_bf16
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BF16 = fast_at_bf16(DEVICE)  # Training is timed in the precision that the commands would take, on both sides.
 DATA = Path(os.environ.get("COGFORMERS_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}  # as `reusing_memory` does
 
 Job = Callable[[], Any]
 Side = Callable[[], Job]  # sets up, untimed, and returns the job to time
+
+
+def machine() -> str:
+    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
+    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def run_script(python: str, script: str, job: dict[str, Any], environment: dict[str, str]) -> dict[str, Any]:
+    """For a side that needs other packages than ours. It gets our threads and allocator setting, and speaks JSON."""
+    alike = {"OMP_NUM_THREADS": str(torch.get_num_threads())} | KEEPING_MEMORY
+    done = subprocess.run(
+        [python, Path(__file__).with_name(script)],
+        input=json.dumps(job),
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | alike | environment,
+        check=True,
+    )
+    return json.loads(done.stdout)
 
 
 @dataclass

@@ -1,14 +1,13 @@
 """What a user with few labels would try instead of us. Each rival's settings are chosen on validation rows."""
 
-import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+from harness import run_script
 from sklearn.linear_model import LogisticRegression
 from transformers import AutoModel, AutoTokenizer
 
@@ -18,7 +17,6 @@ from cogformers.common.inference import batches_by_length, for_inference
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_LENGTH = 512  # as ours
-KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}  # as `reusing_memory` does
 
 
 def _texts(rows: pd.DataFrame) -> pd.DataFrame:
@@ -56,12 +54,7 @@ def frozen_accuracy(train: pd.DataFrame, validation: pd.DataFrame, test: pd.Data
 def setfit_run(train: pd.DataFrame, test: pd.DataFrame, seed: int, bf16: bool) -> dict[str, float]:
     """Its accuracy and its time, with our precision, threads and allocator setting, under $SETFIT_PYTHON."""
     job = {"model": MINILM, "train": train.to_dict("list"), "test": test.to_dict("list"), "seed": seed, "bf16": bf16}
-    command = [os.environ.get("SETFIT_PYTHON", sys.executable), str(Path(__file__).with_name("setfit_side.py"))]
-    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())} | KEEPING_MEMORY
-    done = subprocess.run(
-        command, input=json.dumps(job), stdout=subprocess.PIPE, text=True, env=environment, check=True
-    )
-    return json.loads(done.stdout)
+    return run_script(os.environ.get("SETFIT_PYTHON", sys.executable), "setfit_side.py", job, {})
 
 
 @torch.no_grad()

@@ -4,8 +4,7 @@ import argparse
 import re
 from importlib import import_module
 
-import torch
-from harness import BF16, DEVICE, compare
+from harness import BF16, compare, machine
 
 GROUPS = {
     "attention": "language_model",
@@ -30,9 +29,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", default="", help="Time only the cases whose name holds this.")
     parser.add_argument("--peer", default="", help="Time only the peers whose name matches this pattern.")
     args = parser.parse_args()
-    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
-    precision = "bf16" if BF16 else "fp32"
-    print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, training in {precision}\n")
+    print(f"{machine()}, training in {'bf16' if BF16 else 'fp32'}\n")
     print("| Case | Ours | Peer | Its speed | Ratio (range) | Peak GB, ours / peer |\n|---|---|---|---|---|---|")
     for group in args.groups or GROUPS:
         for case in getattr(import_module(GROUPS[group]), group)():

@@ -1,10 +1,11 @@
 """Fast inference: a copy of a model with faster layers, where that is known to be safe, and well-filled batches."""
 
 import copy
+import inspect
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -105,6 +106,33 @@ def for_inference(model: Model, dtype: torch.dtype | None = None) -> Model:
                     weight = weight - weight.mean(0)  # the same softmax, from logits that round less
                 setattr(parent, name, FrozenLinear(weight, module.bias, dtype or weight.dtype))
     return copied
+
+
+class Parted(NamedTuple):
+    """A causal model in two parts, so that logits can be made a few rows at a time, and only where they are needed.
+
+    Where the head cannot safely be taken off, the body's states are the logits, and the head does nothing.
+    """
+
+    body: Model
+    head: nn.Module
+
+    @torch.inference_mode()
+    def states(self, ids: Tensor, keep: int, **options: Any) -> Tensor:
+        """Those at the last `keep` positions, or with 0 at all."""
+        if "logits_to_keep" in inspect.signature(self.body.forward).parameters:
+            options["logits_to_keep"] = keep
+        return self.body(input_ids=ids.contiguous().to(self.body.device), use_cache=False, **options).logits[:, -keep:]
+
+
+def parted(model: Model, dtype: torch.dtype | None = None) -> Parted:
+    """`for_inference`, in two parts."""
+    body = for_inference(model, dtype)
+    head = body.get_output_embeddings()
+    if not isinstance(head, FrozenLinear):
+        return Parted(body, nn.Identity())
+    body.set_output_embeddings(nn.Identity())
+    return Parted(body, head)
 
 
 @contextmanager

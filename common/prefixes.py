@@ -33,34 +33,25 @@ def batches_by_prefix(rows: list[list[int]], size: int, most_rows: int | None = 
 
 
 @contextmanager
-def once_per_prefix(model: Model, rows: list[list[int]], needed: np.ndarray) -> Iterator[np.ndarray]:
-    """While this lasts, a model from `for_inference` skips padding and repeated prefixes, except in attention itself.
+def once_per_prefix(model: Model, rows: list[list[int]]) -> Iterator[np.ndarray]:
+    """While this lasts, the body of a `parted` model skips padding and repeated prefixes, except in attention itself.
 
     Args:
         rows: the batch, before it is padded on the right.
-        needed: the places whose logits are wanted, counted through the padded batch.
 
     Yields:
-        The row of each needed place in the logits, which are then [1, different prefixes, vocabulary].
+        For each place in the padded batch, the first that has its prefix, counted through the batch.
     """
     prefix_of_place = _number_prefixes(rows)
     _, place_of_prefix = np.unique(prefix_of_place, return_index=True)
-    needed_prefixes, logit_rows = np.unique(prefix_of_place.ravel()[needed], return_inverse=True)
-    head = model.get_output_embeddings()
-    on_device = partial(torch.as_tensor, device=model.device)
-
     with ExitStack() as hooks:
-        hooks.enter_context(
-            head.register_forward_pre_hook(partial(_gather, on_device(place_of_prefix[needed_prefixes])))
-        )
         if len(place_of_prefix) < (1 - LEAST_SAVING) * prefix_of_place.size:
-            gather = partial(_gather, on_device(place_of_prefix))
-            scatter = partial(_scatter, on_device(prefix_of_place))
+            gather = partial(_gather, torch.as_tensor(place_of_prefix, device=model.device))
+            scatter = partial(_scatter, torch.as_tensor(prefix_of_place, device=model.device))
             for part in _token_wise_parts(model):
-                if part is not head:
-                    hooks.enter_context(part.register_forward_pre_hook(gather))
-                    hooks.enter_context(part.register_forward_hook(scatter))
-        yield logit_rows
+                hooks.enter_context(part.register_forward_pre_hook(gather))
+                hooks.enter_context(part.register_forward_hook(scatter))
+        yield place_of_prefix[prefix_of_place]
 
 
 def _number_prefixes(rows: list[list[int]]) -> np.ndarray:

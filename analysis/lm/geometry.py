@@ -39,7 +39,7 @@ def prediction_vectors(scorer: Scorer, prompts: Sequence[str]) -> np.ndarray:
         for length, indices in sorted(by_length.items()):
             passes = torch.tensor(indices).repeat_interleave(scorer.samples)
             for batch in passes.split(scorer.samples_at_once(length)):
-                logits = scorer.logits(torch.tensor([rows[index] for index in batch.tolist()]), keep=1)[:, 0]
+                logits = scorer.last_logits(torch.tensor([rows[index] for index in batch.tolist()]))
                 vectors.index_add_(0, batch, logits.float().log_softmax(-1).cpu(), alpha=1 / scorer.samples)
     return vectors.numpy()
 

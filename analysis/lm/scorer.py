@@ -1,7 +1,6 @@
 """Running any causal language model over the windows of texts, once or once for each noise sample."""
 
 import copy
-import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, chain, pairwise, zip_longest
@@ -15,7 +14,7 @@ from tqdm import tqdm
 
 from ...common.files import digest
 from ...common.hardware import fast_at_bf16, own_random_numbers
-from ...common.inference import batches_by_length, for_inference, may_replace_layers
+from ...common.inference import Parted, batches_by_length, may_replace_layers, parted
 from ...common.loading import Model, Tokenizer, check_vocabulary, dtype_name
 from ...common.messages import log
 from ...common.prefixes import batches_by_prefix, once_per_prefix
@@ -24,7 +23,8 @@ from ...memory import abilities
 from ..options import ScoringOptions
 from .alignment import Aligned, align
 from .model_traits import Noise, find_noise, require_causal, start_token, window_size
-from .reduction import Extras, Reducer
+from .reduction import Extras, Reducer, Tally
+from .sampling import Sampling
 from .scores import Predictions, TextScores
 from .windows import Sliding, Window
 
@@ -72,11 +72,10 @@ class Scorer:
 
         if model.dtype in (torch.bfloat16, torch.float16) and options.dtype == "float32":
             model = copy.deepcopy(model).float()  # Half precision rounds GPT-2's surprisal by a tenth of a nat.
-        self.model = for_inference(model)
+        self._parted = parted(model)
         self.device = model.device
         self.dtype = model.dtype
         self.batch_tokens = 2048 if model.device.type == "cpu" else 8192
-        self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
         head = model.get_output_embeddings().weight
         self._reducer = Reducer(tokenizer, head, extras or Extras(), averages_entropies=options.convention == "paper")
@@ -87,7 +86,7 @@ class Scorer:
         if not is_known_architecture and not self.noise.present:
             (probe,) = self._align([PROBE], None)
             self.noise = find_noise(self.model, torch.from_numpy(probe.ids[:window]))
-        self.samples = options.samples if self.noise.present else 1
+        self.sampling = Sampling.of(options) if self.noise.present else Sampling(samples=1)
         may_round = (
             is_known_architecture
             and self.noise.present
@@ -95,7 +94,15 @@ class Scorer:
             and model.dtype == torch.float32
         )
         if may_round and fast_at_bf16(self.device):
-            self._try_bf16(for_inference(model, torch.bfloat16))
+            self._try_bf16(parted(model, torch.bfloat16))
+
+    @property
+    def model(self) -> Model:
+        return self._parted.body
+
+    @property
+    def samples(self) -> int:
+        return self.sampling.samples
 
     def method(self) -> dict[str, Any]:
         """What a methods section needs to know of these scores."""
@@ -109,6 +116,7 @@ class Scorer:
             "context_words": self.options.context_words,
             "start_token": start_tokens[0] if start_tokens else None,
             "samples": self.samples,
+            "target_error": self.sampling.target_error,
             "seed": self.options.seed if self.noise.present else None,
             "boundary_correction": self.options.boundary_correction,
             "convention": self.options.convention,
@@ -144,7 +152,8 @@ class Scorer:
             run = self._score_once
         ranks = self._reducer.extras.next_tokens
         for group in groups:
-            scores = {i: TextScores(aligned[i], plans[i], self.samples, self.starts_with_space, ranks) for i in group}
+            first_round = self.sampling.first_round(max((len(aligned[i].ids) for i in group), default=0))
+            scores = {i: TextScores(aligned[i], plans[i], first_round, self.starts_with_space, ranks) for i in group}
             jobs = [[(window, scores[i]) for window in plans[i].windows] for i in group]
             for window in run(jobs):
                 if bar is not None:
@@ -153,11 +162,13 @@ class Scorer:
                 text.leave_unscored(text.aligned.ids == unknown)
                 yield text
 
+    def last_logits(self, ids: Tensor) -> Tensor:
+        """The logits after each row."""
+        return self._logits(self._parted.states(ids, keep=1)[:, 0])
+
     @torch.inference_mode()
-    def logits(self, ids: Tensor, keep: int) -> Tensor:
-        """The logits at the last `keep` positions, or with 0 at all."""
-        options = {"logits_to_keep": keep} if self._keeps_logits else {}
-        logits = self.model(input_ids=ids.contiguous().to(self.device), use_cache=False, **options).logits[:, -keep:]
+    def _logits(self, states: Tensor) -> Tensor:
+        logits = self._parted.head(states)
         return logits if self._further_temperature == 1 else logits / self._further_temperature
 
     @contextmanager
@@ -167,7 +178,8 @@ class Scorer:
             yield
 
     def samples_at_once(self, length: int) -> int:
-        return max(1, self.batch_tokens // length) if self.noise.differs_by_row else 1
+        """An even number where the rows of a batch are samples, so that no pair is parted."""
+        return 2 * max(1, self.batch_tokens // (2 * length)) if self.noise.differs_by_row else 1
 
     def _align(self, texts: Sequence[Sequence[str]], separator: str | None) -> list[Aligned]:
         aligned = align(self.tokenizer, texts, separator, leading_space=self.options.convention == "paper")
@@ -201,51 +213,80 @@ class Scorer:
         for row, window in zip(predicts, windows, strict=True):
             row[len(window.ids) - len(window.targets) : len(window.ids)] = True
         if self._shares_prefixes:
-            token_rows = [window.ids.tolist() for window in windows]
-            with once_per_prefix(self.model, token_rows, np.flatnonzero(predicts)) as rows:
-                logits = self.logits(ids, keep=0)
+            with once_per_prefix(self.model, [window.ids.tolist() for window in windows]) as first_places:
+                states = self._parted.states(ids, keep=0)
+            places = first_places[predicts]
         else:
             skipped = int(predicts.any(0).argmax())
-            logits = self.logits(ids, keep=ids.shape[1] - skipped)
-            rows = np.flatnonzero(predicts[:, skipped:])
+            states = self._parted.states(ids, keep=ids.shape[1] - skipped)
+            places = np.flatnonzero(predicts[:, skipped:])
+        needed, rows = np.unique(places, return_inverse=True)
         targets = np.concatenate([window.targets for window in windows])
-        return self._reducer.reduce([logits.flatten(0, 1)], rows, targets, groups=1)
+        tally = Tally(self._reducer, self._logits, len(needed), rows, targets, group_sizes=np.ones(1, int))
+        tally.add(states.flatten(0, 1)[None, needed], groups=np.zeros(1, int), rows=np.arange(len(needed)))
+        return tally.predictions()
 
     def _score_sampled(self, texts: list[list[Job]]) -> Iterator[Window]:
-        """A pass over each window for each noise sample. With one seed and one shape, the texts get the same noise."""
+        """Each window in turn. Those of an item's texts go in step, with one seed and one shape, and so one noise."""
         for in_step in zip_longest(*texts):
             jobs = [job for job in in_step if job is not None]
-            rows = sorted(window.ids.tolist() for window, _ in jobs)
-            for window, scores in jobs:
-                with self.seeded(*rows):
-                    samples = self._sampled_logits(window, max(map(len, rows)))
-                    in_turn = np.arange(len(window.targets))
-                    made = self._reducer.reduce(samples, in_turn, window.targets, len(scores.group_sizes))
+            windows = [window for window, _ in jobs]
+            for (window, scores), made in zip(
+                jobs, self._predict_sampled(windows, jobs[0][1].first_round), strict=True
+            ):
                 scores.record(window, made)
                 yield window
 
-    def _sampled_logits(self, window: Window, padded_length: int) -> Iterator[Tensor]:
-        padding = padded_length - len(window.ids)
-        ids = torch.from_numpy(np.pad(window.ids, (0, padding)))
-        predictions = len(window.targets)
-        at_once = self.samples_at_once(len(ids))
-        for done in range(0, self.samples, at_once):
-            copies = min(at_once, self.samples - done)
-            yield from self.logits(ids.expand(copies, -1), predictions + padding)[:, :predictions]
+    def _predict_sampled(self, windows: list[Window], first_round: np.ndarray) -> list[Predictions]:
+        key = sorted(window.ids.tolist() for window in windows)
+        length = max(map(len, key))
+        skipped = min(len(window.ids) - len(window.targets) for window in windows)
+        streams = self.sampling.streams
+        tallies = []
+        for window in windows:
+            rows = np.arange(len(window.ids))[-len(window.targets) :] - skipped
+            sizes = np.bincount(first_round)
+            tallies.append(Tally(self._reducer, self._logits, length - skipped, rows, window.targets, sizes, streams))
 
-    def _try_bf16(self, rounded_model: Model) -> None:
+        def sample(groups: np.ndarray, rows: np.ndarray, *stage: int) -> None:
+            for window, tally in zip(windows, tallies, strict=True):
+                ids = torch.from_numpy(np.pad(window.ids, (0, length - len(window.ids))))
+                with self.seeded(*key, *stage):
+                    self._add_samples(tally, ids[: skipped + rows[-1] + 1], groups, rows)
+
+        sample(first_round, np.arange(length - skipped))
+        rounds = self.sampling.rounds(np.max([tally.relative_variance() for tally in tallies], 0))
+        for stream, needed in enumerate(rounds):
+            for done in range(1, needed.max()):
+                sample(first_round[first_round % streams == stream], np.flatnonzero(needed > done), stream, done)
+        return [tally.predictions() for tally in tallies]
+
+    def _add_samples(self, tally: Tally, ids: Tensor, groups: np.ndarray, rows: np.ndarray) -> None:
+        """A sample for each entry of `groups`, of some of the tally's rows. The last of those ends `ids`."""
+        at_once = self.samples_at_once(len(ids))
+        is_paired = self.sampling.is_paired and getattr(self.model, "takes_samples", False)
+        keep = int(rows[-1] - rows[0]) + 1
+        for start in range(0, len(groups), at_once):
+            part = groups[start : start + at_once]
+            if is_paired:
+                states = self._parted.states(ids[None], keep, samples=len(part))
+            else:
+                states = self._parted.states(ids.expand(len(part), -1), keep)
+            tally.add(states if len(rows) == keep else states[:, rows - rows[0]], part, rows)
+
+    def _try_bf16(self, rounded_model: Parted) -> None:
         """Switch to bf16 if, on a short sentence with the same noise, it rounds by under a quarter of the error."""
         trial = copy.copy(self)
-        trial.samples = min(self.samples, PROBE_SAMPLES)
+        trial.sampling = Sampling(min(self.samples, PROBE_SAMPLES))
         if trial.samples == 1:
             return
         (exact,) = trial.score([PROBE])
-        trial.model = rounded_model
+        trial._parted = rounded_model
         (rounded,) = trial.score([PROBE])
 
         shares = exact.word_shares(len(PROBE))
         squared_rounding = np.nanmean((exact.surprisal(shares, True) - rounded.surprisal(shares, True)) ** 2)
         squared_error = np.nanmean(exact.standard_error(shares, True) ** 2) * trial.samples / self.samples
         if squared_rounding < squared_error / 4**2:
-            self.model = rounded_model
+            self._parted = rounded_model
             self.dtype = torch.bfloat16

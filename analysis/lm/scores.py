@@ -17,11 +17,9 @@ from scipy import sparse
 
 from ..jackknife import jackknife_error
 from .alignment import Aligned
+from .sampling import FEWEST_GROUPS
 from .windows import Plan, Window
 
-GROUPS = 100  # Samples are pooled in this many groups, so that memory does not grow with their number.
-GROUP_TOKENS = 5_000_000  # A text of over 50,000 tokens has fewer groups, down to …
-FEWEST_GROUPS = 10
 NO_PREDICTION = -1  # an entry after the last prediction, which stays empty
 
 Shares: TypeAlias = sparse.csr_array  # [units, tokens]: how much of each token is each word's or region's
@@ -52,16 +50,19 @@ class TextScores:
     """A text's predictions, which the scorer fills in. Surprisals come out in nats.
 
     Args:
+        first_round: the group of each sample that every prediction gets. Any further ones refine those groups.
         starts_with_space: whether each token of the vocabulary does.
         ranks: how many of the likeliest next tokens are kept.
     """
 
-    def __init__(self, aligned: Aligned, plan: Plan, samples: int, starts_with_space: np.ndarray, ranks: int) -> None:
+    def __init__(
+        self, aligned: Aligned, plan: Plan, first_round: np.ndarray, starts_with_space: np.ndarray, ranks: int
+    ) -> None:
         self.aligned = aligned
         self.prediction_of_token = plan.prediction_of_token
         tokens = len(aligned.ids)
-        most_groups = np.clip(GROUP_TOKENS // max(tokens, 1), FEWEST_GROUPS, GROUPS)
-        self.group_sizes = np.bincount(np.arange(samples) % most_groups)
+        self.first_round = first_round
+        self.group_sizes = np.bincount(first_round)
         self.sums = Masses(*np.full((3, len(self.group_sizes), plan.predictions), np.nan))
         self.next_tokens = np.zeros((plan.predictions + 1, ranks), int)
         self.next_probabilities = np.full((plan.predictions + 1, ranks), np.nan)

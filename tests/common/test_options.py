@@ -11,7 +11,7 @@ from cogformers.errors import InputError
 @pytest.mark.parametrize(
     ("function", "keyword", "default"),
     [
-        (analysis.surprisal, "samples", 100),
+        (analysis.surprisal, "unit", "bits"),
         (analysis.predict, "all_scores", False),
         (analysis.reading_times, "folds", 10),
         (analysis.inspect_models, "prompts", None),

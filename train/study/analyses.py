@@ -26,6 +26,7 @@ from .settings import skipping_idle
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {"reading_times": reading_times, "effects": effects, "suites": suites}
 METRIC_PREFIXES = ("delta_ll_", "effect_", "accuracy_")
+FORMAT_1_SAMPLES = 100  # the default of that format, which its manifests therefore leave out
 
 
 @dataclass
@@ -85,6 +86,8 @@ def _reading_times(name: str, entry: dict[str, Any], is_format_1: bool) -> Analy
         *(baseline[column].tolist() for column in baseline.filter(like="covariate_")),
     ]
     identity = given.chosen() | {"stimuli": None, "records": digest(records)}
+    if is_format_1 and given.samples == FORMAT_1_SAMPLES:
+        del identity["samples"]
     return Analysis("reading_times", name, entry["data"], applied.options, identity)
 
 

@@ -93,11 +93,12 @@ def test_groups_and_a_sentence_that_ends_early(stock, items):
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 8}, {"context_words": 1}])
-def test_an_identical_prefix_gets_identical_surprisal_under_noise(lm_folder, options):
+@pytest.mark.parametrize("samples", [None, 5])
+def test_an_identical_prefix_gets_identical_surprisal_under_noise(lm_folder, options, samples):
     endings = {"a": "found", "b": "found in the class or in the module"}
     table = pd.DataFrame([{name: f"The {noun} *is* not {end}" for name, end in endings.items()} for noun in NOUNS])
     noisy = f"{lm_folder},decay=3"
-    found = effects(noisy, table, contrast=("a", "b"), samples=5, **options)
+    found = effects(noisy, table, contrast=("a", "b"), samples=samples, **options)
     assert found.items.groupby(["item", "region"]).surprisal.agg(np.ptp).max() < 1e-5
     apart = [surprisal(noisy, [text.replace("*", "")], samples=5, **options).surprisal[2] for text in table.iloc[0]]
     assert options or abs(apart[0] - apart[1]) > 1e-3

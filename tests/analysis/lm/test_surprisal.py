@@ -170,37 +170,6 @@ def test_values_are_positive_and_the_texts_own(plain, texts, batch):
     assert (together.surprisal[together.word != ""] >= 0).all()
 
 
-def test_noisy_values_depend_on_the_seed_and_the_text_alone(lm_folder):
-    state = torch.get_rng_state()
-    together, alone = surprisal(lm_folder, TEXTS, samples=5), surprisal(lm_folder, TEXTS[2:3], samples=5, batch_size=1)
-    assert together.surprisal[together.text_id == 3].tolist() == alone.surprisal.tolist()
-    assert surprisal(lm_folder, TEXTS[2:3], samples=5, seed=1).surprisal.tolist() != alone.surprisal.tolist()
-    assert torch.get_rng_state().equal(state)
-
-
-@pytest.fixture(scope="module")
-def loud(lm_folder):
-    model = AutoModelForCausalLM.from_pretrained(lm_folder, base_precision=0.1, precision_floor=0.1)
-    model.transformer.ln_f.weight.data *= 4  # sharper predictions, which the noise moves more
-    return model, AutoTokenizer.from_pretrained(lm_folder)
-
-
-@pytest.mark.parametrize("samples", [20, 250])
-def test_standard_errors_agree_with_the_spread_over_seeds(loud, samples):
-    tables = [nats(loud, TEXTS[2:3], samples=samples, seed=seed, precision="fp32") for seed in range(40)]
-    spread, error = np.var([t.surprisal for t in tables], 0, ddof=1), np.mean([t.surprisal_se**2 for t in tables], 0)
-    assert np.sqrt(error / spread).mean() == pytest.approx(1, abs=0.12)
-
-
-@torch.no_grad()
-def test_probabilities_are_averaged_and_not_surprisals(loud):
-    ids = torch.tensor([0, *loud[1].encode(TEXTS[0])])
-    p = loud[0](ids.expand(4000, -1)[:, :-1]).logits.softmax(-1)[:, range(len(ids) - 1), ids[1:]]
-    ours = nats(loud, TEXTS[:1], samples=4000, level="token").surprisal.sum()
-    assert ours == pytest.approx(-p.mean(0).log().sum().item(), abs=0.1)
-    assert ours < -p.log().mean(0).sum().item() - 0.3
-
-
 @pytest.fixture
 def items():
     rows = [

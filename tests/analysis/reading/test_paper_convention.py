@@ -36,8 +36,8 @@ def test_surprisal(lm_folder):
 
 def test_entropy_is_the_mean_of_the_samples_entropies(lm_folder, monkeypatch):
     """Half of the samples are sure of one token, and half of another."""
-    logits = 50 * torch.eye(400)[:2, None]
-    monkeypatch.setattr("cogformers.analysis.lm.scorer.Scorer.logits", lambda _, ids, keep: logits.expand(-1, keep, -1))
+    logits = 50 * torch.eye(400)[:2]
+    monkeypatch.setattr(Scorer, "_logits", lambda _, states: logits.repeat_interleave(len(states) // 2, 0))
     for convention, bits in (("ours", 1), ("paper", 0)):
         table = surprisal(lm_folder, ["It is"], samples=2, entropy=True, convention=convention, precision="fp32")
         assert table.next_entropy.tolist() == pytest.approx([bits, bits], abs=1e-5)
