@@ -31,6 +31,7 @@ MAX_LENGTH = 512
 MOST_EPOCHS = 30
 VALIDATION_SHARE = 0.1
 FEW_ROWS = 1000  # Up to here, a tenth of the rows is too few to judge by, and too many to spare.
+SHORT_TEXT = 16  # tokens
 TUNED_WIDTH = 384  # The rates for an intact encoder are MiniLM's. A wider one gets less, in proportion.
 DROPOUT_A_TOKEN = 1 / 250  # A longer text can spare a larger share of its tokens.
 
@@ -84,6 +85,7 @@ INTACT_WITH_FEW_ROWS = Defaults(
     weight_average=0.0,
     evaluations=0,
 )
+INTACT_WITH_FEW_SHORT_ROWS = replace(INTACT_WITH_FEW_ROWS, epochs=6)  # Their epochs are cheap.
 
 
 @dataclass(frozen=True)
@@ -95,12 +97,14 @@ class ClassifierRecipe(Recipe):
     best_metric: str  # which chooses among the evaluated weights
     greater_is_better: bool
 
-    def defaults(self, rows: int, has_pairs: bool) -> Defaults:
+    def defaults(self, rows: int, has_pairs: bool, median_length: float) -> Defaults:
         if self.starts_from == "teacher" and has_pairs:  # Only the layers can compare two texts.
             return DEFAULTS["scratch"]
         if self.start is None or self.starts_from != "intact":
             return DEFAULTS[self.starts_from]
-        defaults = INTACT_WITH_FEW_ROWS if rows <= FEW_ROWS else DEFAULTS["intact"]
+        defaults = DEFAULTS["intact"]
+        if rows <= FEW_ROWS:
+            defaults = INTACT_WITH_FEW_SHORT_ROWS if median_length <= SHORT_TEXT else INTACT_WITH_FEW_ROWS
         share = min(1, TUNED_WIDTH / self.start.config.hidden_size)
         return replace(defaults, learning_rate=defaults.learning_rate * share)
 

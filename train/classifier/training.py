@@ -124,7 +124,7 @@ def _make_trainer(
         take_embeddings(model, teacher, data)
         train = with_soft_labels(teacher, data)
     median_length = statistics.median(len(example["input_ids"]) for example in train)
-    defaults = recipe.defaults(len(train), data.has_pairs)
+    defaults = recipe.defaults(len(train), data.has_pairs, median_length)
     evaluations = defaults.evaluations
     evaluates = bool(evaluations) or asks_for_evaluation(recipe.arguments)
     validation = sorted(examples.get("validation", []), key=lambda example: len(example["input_ids"]))
