@@ -4,16 +4,63 @@ Nothing here belongs to either paper, and the models can be understood without i
 """
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers.utils import logging
+
+logger = logging.get_logger("transformers.cogformers")
+
+Inputs = ParamSpec("Inputs")
+Output = TypeVar("Output")
 
 # GPT-2's GELU is x · sigmoid(GELU_SCALE · (x + GELU_CUBIC · x³)). On a CPU, these passes cost less than its one tanh.
 GELU_SCALE = math.sqrt(8 / math.pi)
 GELU_CUBIC = 0.044715
+
+
+class _Fusion:
+    is_on = False
+    can_compile = True
+
+
+@contextmanager
+def fusing() -> Iterator[None]:
+    """While this lasts, each `fusable` function is compiled at its first call, once for all layers."""
+    was_on = _Fusion.is_on
+    _Fusion.is_on = True
+    try:
+        yield
+    finally:
+        _Fusion.is_on = was_on
+
+
+def fusable(function: Callable[Inputs, Output]) -> Callable[Inputs, Output]:
+    """For element-wise work between matrix products, which a compiler can do in one pass over memory."""
+    compiled = cache(lambda: torch.compile(function, dynamic=True))
+
+    @wraps(function)
+    def run(*args: Inputs.args, **kwargs: Inputs.kwargs) -> Output:
+        if not torch.compiler.is_compiling() and _Fusion.is_on and _Fusion.can_compile:
+            try:
+                return compiled()(*args, **kwargs)
+            except torch._dynamo.exc.TorchDynamoException as error:  # raised before anything has run
+                _Fusion.can_compile = False
+                logger.warning(f"Training goes on without compiling, which failed: {str(error).splitlines()[0]}")
+        return function(*args, **kwargs)
+
+    return run
+
+
+@fusable
+def accumulate(total: Tensor, term: Tensor) -> None:
+    """total += term, where the total may be more precise."""
+    total += term
 
 
 class Dropout(nn.Dropout):
@@ -74,8 +121,7 @@ def _trains_in_bf16_on_cpu(x: Tensor) -> bool:
 def lean_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
     """x @ weight + bias in bf16, where x first goes through GPT-2's GELU on request.
 
-    Autocast keeps a rounded copy of each weight, and a GELU keeps its input and its output. This keeps only the
-    weight and the input, and makes the rest again in the backward pass.
+    A GELU would keep its input and its output. This keeps the input, and makes the output again in the backward pass.
     """
     rows = x.flatten(0, -2).bfloat16()
     return _LeanLinear.apply(rows, weight, bias, gelu).unflatten(0, x.shape[:-1])
@@ -85,26 +131,37 @@ def _gelu_gate(x: Tensor, squares: Tensor) -> Tensor:
     return torch.addcmul(x, squares, x, value=GELU_CUBIC).mul_(GELU_SCALE).sigmoid_()
 
 
+@fusable
+def _gelu(x: Tensor) -> Tensor:
+    return _gelu_gate(x, x * x).mul_(x)
+
+
+@fusable
+def _gelu_backward(x: Tensor, d_output: Tensor) -> Tensor:
+    """Turn the output's gradient into the input's, in place, and return the output."""
+    squares = x * x
+    gate = _gelu_gate(x, squares)
+    output = x * gate
+    steepness = squares.mul_(3 * GELU_CUBIC * GELU_SCALE).add_(GELU_SCALE).mul_(output)
+    d_output.mul_(steepness.addcmul_(steepness, gate, value=-1).add_(gate))
+    return output
+
+
 class _LeanLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        rounded = weight.to(x.dtype)
+        ctx.save_for_backward(x, rounded)
         ctx.gelu = gelu
-        if gelu:
-            x = _gelu_gate(x, x * x).mul_(x)
-        product = x @ weight.to(x.dtype)
+        product = (_gelu(x) if gelu else x) @ rounded
         return product if bias is None else product.add_(bias.to(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        d_x = d_output @ weight.to(x.dtype).T
+        d_x = d_output @ weight.T
         if ctx.gelu:
-            squares = x * x
-            gate = _gelu_gate(x, squares)
-            x = x * gate
-            steepness = squares.mul_(3 * GELU_CUBIC * GELU_SCALE).add_(GELU_SCALE).mul_(x)
-            d_x.mul_(steepness.addcmul_(steepness, gate, value=-1).add_(gate))
+            x = _gelu_backward(x, d_x)
         _, weight_is_trained, bias_is_trained, _ = ctx.needs_input_grad
         d_weight = x.T @ d_output if weight_is_trained else None
         d_bias = d_output.sum(0) if bias_is_trained else None
@@ -125,19 +182,31 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, 
     return total, losses.view(targets.shape)
 
 
+@fusable
+def _centred(rows: Tensor, mean: Tensor, dtype: torch.dtype) -> Tensor:
+    return (rows - mean).to(dtype)
+
+
+@fusable
+def _softmax_in_place(logits: Tensor) -> Tensor:
+    """Returns each row's log-sum-exp."""
+    softmax = logits.softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    log_sum = logits.amax(-1, keepdim=True) - softmax.amax(-1, keepdim=True).log()
+    logits.copy_(softmax)
+    return log_sum
+
+
 def _chunk_loss(hidden: Tensor, tiles: list[Tensor], targets: Tensor) -> tuple[Tensor, Iterator[Tensor]]:
     """Each token's loss, and the gradient of its logits (softmax − one-hot), one tile of the vocabulary at a time."""
-    exact = torch.promote_types(hidden.dtype, torch.float32)
     tile_size = len(tiles[0])
     target_tile = targets[:, None] // tile_size  # negative for an ignored token
     columns = [(targets[:, None] % tile_size).clamp(max=len(tile) - 1) for tile in tiles]
     softmaxes, log_sums, target_logits = [], [], []
     for tile, column in zip(tiles, columns, strict=True):
         logits = hidden @ tile.T
-        softmax = logits.softmax(-1, dtype=exact)
-        log_sums.append(logits.amax(-1, keepdim=True) - softmax.amax(-1, keepdim=True).log())
         target_logits.append(logits.gather(1, column))
-        softmaxes.append(logits.copy_(softmax))
+        log_sums.append(_softmax_in_place(logits))
+        softmaxes.append(logits)
     is_scored = target_tile >= 0
     log_sum = torch.cat(log_sums, 1).logsumexp(1, keepdim=True)
     losses = (log_sum - torch.cat(target_logits, 1).gather(1, target_tile.clamp(min=0))) * is_scored
@@ -157,17 +226,18 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, training: bool) -> tuple[Tensor, Tensor]:
-        # A CPU wants tiles that stay in its cache, and a GPU wants few launches.
-        chunk_size = 16384 if hidden.is_cuda else 1024
-        tile_size = 8192 if hidden.is_cuda else 1024
+        # A CPU wants tiles that stay in its cache. A GPU wants few launches, and a compiler a short graph.
+        wants_few_tiles = hidden.is_cuda or torch.compiler.is_compiling()
+        chunk_size = 16384 if wants_few_tiles else 2048
+        tile_size = 8192 if wants_few_tiles else 2048
         if hidden.element_size() > 2:
             chunk_size //= 4
         # Pretrained GPT-2's logits lie near −100, where bf16 rounds them by up to 0.25. Subtracting the mean row
         # brings them near 0 and leaves the softmax as it is.
         mean = weight.mean(0)
-        tiles = [(tile - mean).to(hidden.dtype) for tile in weight.split(tile_size)]
+        tiles = [_centred(tile, mean, hidden.dtype) for tile in weight.split(tile_size)]
         d_hidden = torch.zeros_like(hidden, dtype=torch.promote_types(hidden.dtype, torch.float32))
-        d_weight = torch.zeros_like(weight) if training and weight.requires_grad else None
+        d_weight = torch.empty_like(weight) if training and weight.requires_grad else None
         losses = []
         for start in range(0, len(hidden), chunk_size):
             rows = slice(start, start + chunk_size)
@@ -176,9 +246,10 @@ class _HeadLoss(torch.autograd.Function):
             if not training:
                 continue
             for index, gradient in enumerate(gradients):
-                d_hidden[rows] += gradient @ tiles[index]
+                accumulate(d_hidden[rows], gradient @ tiles[index])
                 if d_weight is not None:
-                    d_weight[index * tile_size : (index + 1) * tile_size] += gradient.T @ hidden[rows]
+                    store = accumulate if start else Tensor.copy_
+                    store(d_weight[index * tile_size : (index + 1) * tile_size], gradient.T @ hidden[rows])
         each = torch.cat(losses)
         ctx.save_for_backward(d_hidden, d_weight)
         ctx.mark_non_differentiable(each)

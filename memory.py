@@ -20,6 +20,7 @@ from transformers import Cache
 from transformers import initialization as init
 from transformers.utils import logging
 
+from .fast_ops import fusing
 from .modeling_common import CogformersModel, Layout, at_least_fp32, find_layout, none_if_unpadded, sharing_weights
 
 logger = logging.get_logger("transformers.cogformers")
@@ -269,6 +270,7 @@ class MemoryModel(CogformersModel):
 
     returns_attentions = True  # whatever `attn_implementation` is
     takes_samples = True  # as a keyword of `forward`. The code in a checkpoint of format 1 would ignore it.
+    fusing = staticmethod(fusing)  # A checkpoint's own code has its own switch.
     was_loaded = False  # `name_or_path` cannot tell, since a new model takes it from a loaded config
     _skip_keys_device_placement = ["cache", "past_key_values"]
     _keep_in_fp32_modules_strict = ["raw_decay", "value_mean", "value_variance"]

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers.utils import logging
 
+from .fast_ops import accumulate, fusable
 from .memory import MemoryParameters, Tables, ValueProbe, layer_tables
 from .modeling_common import Layout, at_least_fp32, masked_attention, plain_layout, visibility
 
@@ -213,7 +214,7 @@ class _FixedTables(NamedTuple):
 class _Block(NamedTuple):
     rows: slice  # its queries
     seen: int  # how many keys the last of them sees
-    weights: Tensor  # a, [batch, heads, rows, seen]
+    scores: Tensor  # [batch, heads, rows, seen], with the bias and the mask
     gain: Tensor | None  # r at each weight's distance
     noise_table: Tensor | None  # w or √w, likewise
     distance: Tensor | None  # only with a layout
@@ -264,16 +265,17 @@ def _blocks(q: Tensor, k: Tensor, noise_table: Tensor | None, fixed: _FixedTable
             scores += bias
             # Weights this small count for nothing, and a CPU is a hundred times slower on numbers near underflow.
             scores.masked_fill_(scores < scores.amax(-1, keepdim=True) - NEGLIGIBLE_SCORE, -torch.inf)
-        weights = scores.softmax(-1)
         yield _Block(
-            rows, seen, weights, gains.over(count, seen, distance), noises.over(count, seen, distance), distance
+            rows, seen, scores, gains.over(count, seen, distance), noises.over(count, seen, distance), distance
         )
 
 
 def _block_size(q: Tensor, keys: int) -> int:
     if q.is_cuda:
         return 256
-    return 64 if keys <= 512 else 128
+    if torch.compiler.is_compiling():  # which unrolls the loop over the blocks, in every layer
+        return max(512, keys // 4)
+    return 64 if keys <= 256 else 128
 
 
 def _sum_by_distance(terms: Tensor, block: _Block, keep_first: bool) -> Tensor:
@@ -283,16 +285,42 @@ def _sum_by_distance(terms: Tensor, block: _Block, keep_first: bool) -> Tensor:
         terms = at_least_fp32(terms).flatten(2)
         index = block.distance.flatten(2).expand_as(terms)
         return terms.new_zeros(batch, heads, seen).scatter_add_(2, index, terms).sum(0)
-    terms = at_least_fp32(terms).sum(0) if batch > 1 else at_least_fp32(terms[0])
-    at_first = terms[..., 0].sum(1)
+    at_first = at_least_fp32(terms[..., 0]).sum((0, 2))
     if keep_first:
         terms = F.pad(terms[..., 1:], (1, 0))
-    # Read with one more column in each row, the diagonals become columns.
-    diagonals = F.pad(terms.flatten(1), (rows - 1, 1)).view(heads, rows, seen + 1)[..., :seen]
-    sums = diagonals.sum(1).flip(-1)
+    sums = F.pad(at_least_fp32(terms[:, :, 0, : seen - rows + 1]).sum(0), (rows - 1, 0))
+    if rows > 1:  # Read with one more column in each row, the diagonals of the later rows become columns.
+        sums += terms.flatten(2)[..., seen - rows + 2 :].unfold(-1, seen, seen + 1).sum(2).sum(0, dtype=sums.dtype)
+    sums = sums.flip(-1)
     if keep_first:
         sums[:, 0] += at_first
     return sums
+
+
+@fusable
+def _weigh(scores: Tensor, gain: Tensor | None, noise_table: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """From the table √w: each weight times its gain, and each query's σ."""
+    weights = scores.softmax(-1)
+    deviation = None if noise_table is None else torch.linalg.vector_norm(weights * noise_table, dim=-1, keepdim=True)
+    return weights if gain is None else weights * gain, deviation
+
+
+@fusable
+def _weigh_backward(
+    scores: Tensor, gain: Tensor | None, noise_table: Tensor | None, d_gained: Tensor, twice_g: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """From the table w: each weight times its gain, the scores' gradient, and its part 2 g a² w."""
+    weights = scores.softmax(-1)
+    gained = weights if gain is None else weights * gain
+    # The softmax's gradient comes from each weight times its own gradient.
+    if noise_table is None:
+        through_noise = None
+        d_scores = d_gained * gained
+    else:
+        through_noise = (weights * noise_table).mul_(twice_g).mul_(weights)
+        d_scores = torch.addcmul(through_noise, gained, d_gained)
+    d_scores.addcmul_(weights, d_scores.sum(-1, keepdim=True), value=-1)
+    return gained, d_scores, through_noise
 
 
 class _BlockedAttention(torch.autograd.Function):
@@ -306,11 +334,10 @@ class _BlockedAttention(torch.autograd.Function):
         mean = q.new_empty(batch, length, heads, v.shape[-1]).transpose(1, 2)  # as the output projection reads it
         deviation = q.new_zeros(batch, heads, length, 1)
         for block in _blocks(q, k, None if variance is None else variance.sqrt(), fixed):
-            weights = block.weights
-            mean[:, :, block.rows] = (weights if block.gain is None else weights * block.gain) @ v[:, :, : block.seen]
-            if block.noise_table is not None:
-                scaled = weights.mul_(block.noise_table)
-                deviation[:, :, block.rows] = torch.linalg.vector_norm(scaled, dim=-1, keepdim=True)
+            gained, block_deviation = _weigh(block.scores, block.gain, block.noise_table)
+            mean[:, :, block.rows] = gained @ v[:, :, : block.seen]
+            if block_deviation is not None:
+                deviation[:, :, block.rows] = block_deviation
         ctx.save_for_backward(q, k, v, variance, deviation)
         ctx.fixed = fixed
         return mean, deviation
@@ -328,23 +355,17 @@ class _BlockedAttention(torch.autograd.Function):
         twice_d_log_variance = torch.zeros_like(variance) if ctx.needs_input_grad[3] else None
         with torch.autocast(q.device.type, enabled=False):
             for block in _blocks(q, k, variance, ctx.fixed):
-                rows, seen, weights = block.rows, block.seen, block.weights
-                gained = weights if block.gain is None else weights * block.gain
+                rows = block.rows
+                seen = block.seen
                 d_gained = d_mean[:, :, rows] @ v[:, :, :seen].mT
-
-                # The softmax's gradient comes from each weight times its own gradient.
-                if block.noise_table is None:
-                    d_scores = d_gained.mul_(gained)
-                else:
-                    through_noise = (weights * block.noise_table).mul_(twice_g[:, :, rows]).mul_(weights)
-                    if twice_d_log_variance is not None:
-                        twice_d_log_variance[:, :seen] += _sum_by_distance(through_noise, block, ctx.fixed.keep_first)
-                    d_scores = through_noise.addcmul_(gained, d_gained)
-                d_scores.addcmul_(weights, d_scores.sum(-1, keepdim=True), value=-1)
-
+                gained, d_scores, through_noise = _weigh_backward(
+                    block.scores, block.gain, block.noise_table, d_gained, twice_g[:, :, rows]
+                )
+                if twice_d_log_variance is not None and through_noise is not None:
+                    twice_d_log_variance[:, :seen] += _sum_by_distance(through_noise, block, ctx.fixed.keep_first)
                 dq[:, :, rows] = d_scores @ k[:, :, :seen]
-                dk[:, :, :seen] += d_scores.mT @ q[:, :, rows]
-                dv[:, :, :seen] += gained.mT @ d_mean[:, :, rows]
+                accumulate(dk[:, :, :seen], d_scores.mT @ q[:, :, rows])
+                accumulate(dv[:, :, :seen], gained.mT @ d_mean[:, :, rows])
         d_variance = None
         if twice_d_log_variance is not None:
             d_variance = torch.where(variance > 0, twice_d_log_variance / (2 * variance), 0)

@@ -1,5 +1,6 @@
 """WMGPT2 against the literal equations and stock GPT-2: attention, a training step, and generation."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from harness import BF16, DEVICE, Case, Job, Side
 from torch.nn import functional as F
-from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments, pipeline
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, pipeline
 
 from cogformers import WMGPT2Config, WMGPT2ForCausalLM, fast_ops
 from cogformers import noisy_attention as attention_module
@@ -63,7 +64,7 @@ def _step(kind: str, batch: int, length: int, compiled: bool = False) -> Job:
     if kind == "literal":
         attention_module.noisy_attention = reference_attention
         fast_ops._trains_in_bf16_on_cpu = lambda x: False
-    forward = torch.compile(model) if compiled else model
+    forward = torch.compile(model) if compiled and kind != "ours" else model
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 
     def plain_backward() -> None:
@@ -75,7 +76,8 @@ def _step(kind: str, batch: int, length: int, compiled: bool = False) -> Job:
     if kind == "ours":
         from cogformers.train import WMTrainer
 
-        trainer = WMTrainer(model, TrainingArguments(tempfile.gettempdir(), bf16=BF16, use_cpu=not GPU))
+        args = TrainingArguments(tempfile.gettempdir(), bf16=BF16, use_cpu=not GPU, torch_compile=compiled)
+        trainer = WMTrainer(model, args)
         trainer.current_gradient_accumulation_steps = 1
         backward = partial(trainer.training_step, trainer.accelerator.prepare(model), {"input_ids": ids, "labels": ids})
 
@@ -106,10 +108,36 @@ def training_step() -> Iterator[Case]:
             peers["its matrix products alone"] = partial(_products, tokens, length)
         if length == 2048 or (length == 512 and not GPU):
             peers["literal equations, compiled"] = side("literal", compiled=True)
-        if length == 512 and not GPU:
-            peers["literal equations"] = side("literal")
         name = f"training step, {tokens // length} × {length:,}"
-        yield Case(name, STEPS * tokens, "tokens", side("ours"), peers, warm_up=2)
+        yield Case(name, STEPS * tokens, "tokens", side("ours", compiled=not GPU), peers, warm_up=2, rounds=5)
+        if length == 512 and not GPU:
+            peers = {
+                "literal equations": side("literal"),
+                "literal equations, compiled": side("literal", compiled=True),
+            }
+            yield Case(f"{name}, short run", STEPS * tokens, "tokens", side("ours"), peers, warm_up=2, rounds=5)
+
+
+def _first_step(trainer_name: str) -> Job:
+    """`torch_compile=True` at the paper's shape, with nothing in the compiler's cache."""
+    from cogformers.train import WMTrainer
+
+    folder = tempfile.TemporaryDirectory()
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder.name
+    model = WMGPT2ForCausalLM(WMGPT2Config(n_positions=512, bias=False, recipe="paper"))
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50257, (4, 512))]
+    options = {"max_steps": 1, "per_device_train_batch_size": 4, "save_strategy": "no", "torch_compile": True}
+
+    def job() -> None:
+        args = TrainingArguments(folder.name, bf16=BF16, use_cpu=not GPU, **options)
+        (WMTrainer if trainer_name == "WMTrainer" else Trainer)(model, args, train_dataset=rows).train()
+
+    return job
+
+
+def compiling() -> Iterator[Case]:
+    peers: dict[str, Side] = {"the whole model, in the stock `Trainer`": partial(_first_step, "Trainer")}
+    yield Case("a first step with `torch_compile`", 1, "steps", partial(_first_step, "WMTrainer"), peers, 0, 1)
 
 
 def _generate(ours: bool, batch: int, through_pipeline: bool) -> Job:

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from cogformers.fast_ops import head_loss, lean_linear
 
 
-@given(tokens=st.sampled_from([1, 5, 600]), words=st.sampled_from([2, 1024, 1025, 2500]), ignored=st.floats(0, 1))
+@given(tokens=st.sampled_from([1, 5, 600]), words=st.sampled_from([2, 2048, 2049, 4500]), ignored=st.floats(0, 1))
 def test_loss_and_gradients_equal_cross_entropy(tokens, words, ignored):
     hidden, weight = (torch.randn(size, 6, dtype=torch.float64, requires_grad=True) for size in (tokens, words))
     targets = torch.randint(words, (tokens,)).masked_fill(torch.rand(tokens) < ignored, -100)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import nullcontext
 from itertools import chain, islice
 from typing import Any
 
@@ -20,6 +21,8 @@ from . import decay_schedule
 from .muon import MuonAdamW
 
 CALIBRATION_TOKENS = 512
+# Tokens × layers × width of a run. Compiling takes half a minute, which half of this wins back.
+WORTH_COMPILING = 1e10
 _DECAY = r"(?<!original_module)\.raw_decay$"  # peft keeps the original beside the copy that it trains
 
 
@@ -36,7 +39,12 @@ class WMTrainer(CogformersTrainer):
     trains = "wmgpt2 models and others with a limited memory"
     needed_method = "precision_cost"
     fitted_module = "memory"
-    private_overrides = (*CogformersTrainer.private_overrides, "_clip_grad_norm", "_get_num_items_in_batch")
+    private_overrides = (
+        *CogformersTrainer.private_overrides,
+        "_build_accelerator_args",
+        "_clip_grad_norm",
+        "_get_num_items_in_batch",
+    )
     optimizer: Any
 
     def __init__(self, *args: Any, decay_learning_rate: float | None = None, muon: bool = True, **kwargs: Any) -> None:
@@ -44,6 +52,7 @@ class WMTrainer(CogformersTrainer):
             raise InputError(f"decay_learning_rate must be a number of at least 0, not {decay_learning_rate!r}.")
         self.decay_learning_rate = decay_learning_rate
         self.muon = muon
+        self._fuses: bool | None = None  # decided at a run's first batch
         super().__init__(*args, **kwargs)
         if self.label_smoother is not None:
             raise InputError("WMTrainer has no label smoothing, which would bias surprisals. Leave it at 0.")
@@ -77,10 +86,35 @@ class WMTrainer(CogformersTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._raw_decay().requires_grad_(self.learns_decay)
+        self._fuses = None
         try:
             return super().train(*args, **kwargs)
         finally:
             self._raw_decay().requires_grad_(False)  # a stock Trainer that gets the model next must leave θ alone
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if self._fuses is None:
+            self._fuses = self._can_fuse() and (self.args.torch_compile or self._is_worth_compiling(inputs))
+        fusing = getattr(self.model, "fusing", nullcontext)  # The code in a checkpoint of format 1 has none.
+        with fusing() if self._fuses else nullcontext():
+            return super().training_step(model, inputs, *args, **kwargs)
+
+    def _can_fuse(self) -> bool:
+        """Whether it can compile the element-wise work alone. On a CPU that beats compiling the whole model."""
+        is_default_backend = self.args.torch_compile_backend in (None, "inductor") and not self.args.torch_compile_mode
+        return self.args.device.type == "cpu" and is_default_backend
+
+    def _is_worth_compiling(self, batch: Any) -> bool:
+        config = self.model.config.get_text_config()
+        batches = self.state.max_steps * self.args.gradient_accumulation_steps
+        tokens = batches * batch["labels"].numel() if "labels" in batch else 0
+        return tokens * config.num_hidden_layers * config.hidden_size >= WORTH_COMPILING
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        arguments = super()._build_accelerator_args(**kwargs)
+        if self._can_fuse():
+            del arguments["dynamo_plugin"]
+        return arguments
 
     def call_model_init(self, trial: Any = None) -> Any:
         model = super().call_model_init(trial)
