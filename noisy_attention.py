@@ -20,6 +20,7 @@ from .modeling_common import Layout, at_least_fp32, masked_attention, plain_layo
 logger = logging.get_logger("transformers.cogformers")
 
 FAR_AHEAD = 2**30  # a position
+MOST_KEYS_KEPT = 512  # Up to here a CPU keeps the weights for the backward pass, and beyond it makes them again.
 NEGLIGIBLE_SCORE = 50  # below a query's highest: a weight of 2·10⁻²²
 
 
@@ -186,7 +187,7 @@ def _fused_if_it_builds(
 def blocked_attention(
     q: Tensor, k: Tensor, v: Tensor, noise: Tensor | None, tables: Tables, scale: float, layout: Layout | None = None
 ) -> Tensor:
-    """The portable path: a block of queries at a time, skipping later keys and recomputing in the backward pass."""
+    """The portable path: a block of queries at a time, skipping later keys."""
     if tables.keep_first and layout is not None:
         layout = _first_at_distance_0(layout)
     with torch.autocast(q.device.type, enabled=False):
@@ -214,10 +215,11 @@ class _FixedTables(NamedTuple):
 class _Block(NamedTuple):
     rows: slice  # its queries
     seen: int  # how many keys the last of them sees
-    scores: Tensor  # [batch, heads, rows, seen], with the bias and the mask
-    gain: Tensor | None  # r at each weight's distance
+    bias: Tensor | None  # b at the distance of each weight, which is [batch, heads, rows, seen]
+    gain: Tensor | None  # r, likewise
     noise_table: Tensor | None  # w or √w, likewise
-    distance: Tensor | None  # only with a layout
+    visible: Tensor | None  # only with a layout
+    distance: Tensor | None  # likewise
 
 
 class _Spread:
@@ -248,26 +250,30 @@ def _blocks(q: Tensor, k: Tensor, noise_table: Tensor | None, fixed: _FixedTable
     keys = k.shape[2]
     size = min(queries, _block_size(q, keys))
     biases, gains, noises = (_Spread(table, size, q.dtype, fixed) for table in (fixed.bias, fixed.gain, noise_table))
-    future = q.new_full((size, size), -torch.inf).triu(1)
     for start in range(0, queries, size):
         rows = slice(start, min(start + size, queries))
         count = rows.stop - start
         seen = keys - queries + rows.stop
-        scores = q[:, :, rows] @ k[:, :, :seen].mT
-        if fixed.layout is None:
-            distance = None
-            scores[..., -count:] += future[:count, :count]
-        else:
+        visible = distance = None
+        if fixed.layout is not None:
             visible, distance = visibility(seen - count, seen, fixed.layout, q.device, fixed.reach)
-            scores.masked_fill_(~visible, -torch.inf)
-        bias = biases.over(count, seen, distance)
-        if bias is not None:
-            scores += bias
-            # Weights this small count for nothing, and a CPU is a hundred times slower on numbers near underflow.
-            scores.masked_fill_(scores < scores.amax(-1, keepdim=True) - NEGLIGIBLE_SCORE, -torch.inf)
-        yield _Block(
-            rows, seen, scores, gains.over(count, seen, distance), noises.over(count, seen, distance), distance
-        )
+        bias, gain, noise = (spread.over(count, seen, distance) for spread in (biases, gains, noises))
+        yield _Block(rows, seen, bias, gain, noise, visible, distance)
+
+
+def _scores(q: Tensor, k: Tensor, block: _Block) -> Tensor:
+    """With the mask and the bias."""
+    scores = q[:, :, block.rows] @ k[:, :, : block.seen].mT
+    count = scores.shape[2]
+    if block.visible is not None:
+        scores.masked_fill_(~block.visible, -torch.inf)
+    elif count > 1:
+        scores[..., -count:] += q.new_full((count, count), -torch.inf).triu_(1)
+    if block.bias is not None:
+        scores += block.bias
+        # Weights this small count for nothing, and a CPU is a hundred times slower on numbers near underflow.
+        scores.masked_fill_(scores < scores.amax(-1, keepdim=True) - NEGLIGIBLE_SCORE, -torch.inf)
+    return scores
 
 
 def _block_size(q: Tensor, keys: int) -> int:
@@ -298,20 +304,18 @@ def _sum_by_distance(terms: Tensor, block: _Block, keep_first: bool) -> Tensor:
 
 
 @fusable
-def _weigh(scores: Tensor, gain: Tensor | None, noise_table: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """From the table √w: each weight times its gain, and each query's σ."""
+def _weigh(scores: Tensor, noise_table: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The weights, and from the table √w each query's σ."""
     weights = scores.softmax(-1)
     deviation = None if noise_table is None else torch.linalg.vector_norm(weights * noise_table, dim=-1, keepdim=True)
-    return weights if gain is None else weights * gain, deviation
+    return weights, deviation
 
 
 @fusable
 def _weigh_backward(
-    scores: Tensor, gain: Tensor | None, noise_table: Tensor | None, d_gained: Tensor, twice_g: Tensor
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """From the table w: each weight times its gain, the scores' gradient, and its part 2 g a² w."""
-    weights = scores.softmax(-1)
-    gained = weights if gain is None else weights * gain
+    weights: Tensor, gained: Tensor, noise_table: Tensor | None, d_gained: Tensor, twice_g: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """From the table w: the scores' gradient, and its part 2 g a² w."""
     # The softmax's gradient comes from each weight times its own gradient.
     if noise_table is None:
         through_noise = None
@@ -320,7 +324,7 @@ def _weigh_backward(
         through_noise = (weights * noise_table).mul_(twice_g).mul_(weights)
         d_scores = torch.addcmul(through_noise, gained, d_gained)
     d_scores.addcmul_(weights, d_scores.sum(-1, keepdim=True), value=-1)
-    return gained, d_scores, through_noise
+    return d_scores, through_noise
 
 
 class _BlockedAttention(torch.autograd.Function):
@@ -333,19 +337,24 @@ class _BlockedAttention(torch.autograd.Function):
         batch, heads, length, _ = q.shape
         mean = q.new_empty(batch, length, heads, v.shape[-1]).transpose(1, 2)  # as the output projection reads it
         deviation = q.new_zeros(batch, heads, length, 1)
+        keeps_weights = any(ctx.needs_input_grad) and q.device.type == "cpu" and k.shape[2] <= MOST_KEYS_KEPT
+        kept = []
         for block in _blocks(q, k, None if variance is None else variance.sqrt(), fixed):
-            gained, block_deviation = _weigh(block.scores, block.gain, block.noise_table)
+            weights, block_deviation = _weigh(_scores(q, k, block), block.noise_table)
+            gained = weights if block.gain is None else weights * block.gain
             mean[:, :, block.rows] = gained @ v[:, :, : block.seen]
             if block_deviation is not None:
                 deviation[:, :, block.rows] = block_deviation
-        ctx.save_for_backward(q, k, v, variance, deviation)
+            if keeps_weights:
+                kept.append(weights)
+        ctx.save_for_backward(q, k, v, variance, deviation, *kept)
         ctx.fixed = fixed
         return mean, deviation
 
     @staticmethod
     def backward(ctx: Any, d_mean: Tensor, d_deviation: Tensor) -> tuple[Tensor | None, ...]:
         """With g = ∂loss/∂σ², a weight's gradient is r ∂z·v + 2 g a w, and that of log w(n) is Σ g a² w."""
-        q, k, v, variance, deviation = ctx.saved_tensors
+        q, k, v, variance, deviation, *kept = ctx.saved_tensors
         twice_g = torch.where(deviation > 0, d_deviation / deviation, 0)
         d_mean = d_mean.contiguous()
         exact = torch.promote_types(q.dtype, torch.float32)
@@ -358,8 +367,10 @@ class _BlockedAttention(torch.autograd.Function):
                 rows = block.rows
                 seen = block.seen
                 d_gained = d_mean[:, :, rows] @ v[:, :, :seen].mT
-                gained, d_scores, through_noise = _weigh_backward(
-                    block.scores, block.gain, block.noise_table, d_gained, twice_g[:, :, rows]
+                weights = kept.pop(0) if kept else _scores(q, k, block).softmax(-1)
+                gained = weights if block.gain is None else weights * block.gain
+                d_scores, through_noise = _weigh_backward(
+                    weights, gained, block.noise_table, d_gained, twice_g[:, :, rows]
                 )
                 if twice_d_log_variance is not None and through_noise is not None:
                     twice_d_log_variance[:, :seen] += _sum_by_distance(through_noise, block, ctx.fixed.keep_first)

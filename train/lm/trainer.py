@@ -23,6 +23,7 @@ from .muon import MuonAdamW
 CALIBRATION_TOKENS = 512
 # Tokens × layers × width of a run. Compiling takes half a minute, which half of this wins back.
 WORTH_COMPILING = 1e10
+NARROWEST_TO_COMPILE = 512  # A narrower model's tensors stay in the cache, so it gains nothing.
 _DECAY = r"(?<!original_module)\.raw_decay$"  # peft keeps the original beside the copy that it trains
 
 
@@ -108,7 +109,8 @@ class WMTrainer(CogformersTrainer):
         config = self.model.config.get_text_config()
         batches = self.state.max_steps * self.args.gradient_accumulation_steps
         tokens = batches * batch["labels"].numel() if "labels" in batch else 0
-        return tokens * config.num_hidden_layers * config.hidden_size >= WORTH_COMPILING
+        is_long = tokens * config.num_hidden_layers * config.hidden_size >= WORTH_COMPILING
+        return is_long and config.hidden_size >= NARROWEST_TO_COMPILE
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         arguments = super()._build_accelerator_args(**kwargs)
