@@ -5,13 +5,14 @@ Nothing here belongs to either paper, and the models can be understood without i
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from transformers.utils import logging
 
 logger = logging.get_logger("transformers.cogformers")
@@ -22,6 +23,17 @@ Output = TypeVar("Output")
 # GPT-2's GELU is x · sigmoid(GELU_SCALE · (x + GELU_CUBIC · x³)). On a CPU, these passes cost less than its one tanh.
 GELU_SCALE = math.sqrt(8 / math.pi)
 GELU_CUBIC = 0.044715
+
+# On AMD processors, PyTorch's fp32 matrix products leave AVX-512 unused, and oneDNN's are twice as fast.
+PREFERS_ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and hasattr(torch.cpu, "get_capabilities")
+    and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+)
+SMALL_PRODUCT = 2**23  # multiplications, below which calling oneDNN costs more than it saves
+FEW_ROWS = 16
+SLICES = 8
 
 
 class _Fusion:
@@ -49,7 +61,7 @@ def fusable(function: Callable[Inputs, Output]) -> Callable[Inputs, Output]:
         if not torch.compiler.is_compiling() and _Fusion.is_on and _Fusion.can_compile:
             try:
                 return compiled()(*args, **kwargs)
-            except torch._dynamo.exc.TorchDynamoException as error:  # raised before anything has run
+            except Exception as error:  # Compiling fails in many ways, all before anything has run.
                 _Fusion.can_compile = False
                 logger.warning(f"Training goes on without compiling, which failed: {str(error).splitlines()[0]}")
         return function(*args, **kwargs)
@@ -96,11 +108,43 @@ class _SoftmaxWithEntropy(torch.autograd.Function):
         return d_scores.addcmul_(weights, d_scores.sum(-1, keepdim=True).to(weights.dtype), value=-1)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """x @ weight + bias."""
+def faster_linear_layers(x: Tensor) -> AbstractContextManager[Any]:
+    """While this lasts, `F.linear` takes oneDNN for inference where that is faster. Hooks and adapters still run."""
+    return _ThroughOneDnn() if _suits_onednn(x) else nullcontext()
+
+
+def _suits_onednn(x: Tensor) -> bool:
+    if not PREFERS_ONEDNN or torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_grad_enabled():
+        return False
+    return type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
+class _ThroughOneDnn(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs:
+            x, weight, *bias = args
+            is_plain = type(weight) is nn.Parameter and weight.is_contiguous() and _suits_onednn(x)
+            if is_plain and x.numel() * len(weight) > SMALL_PRODUCT:
+                return F.linear(x.contiguous().to_mkldnn(), weight, *bias).to_dense()
+        return func(*args, **kwargs or {})
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, may_round_otherwise: bool = False) -> Tensor:
+    """x @ weight + bias. By default, in fp32, it rounds exactly as GPT-2's layer does."""
     if _trains_in_bf16_on_cpu(x):
         return lean_linear(x, weight, bias)
+    if may_round_otherwise and _suits_onednn(x) and len(weight) % SLICES == 0:
+        product = _product_on_amd(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
+        return product if bias is None else product.add_(bias)
     return F.linear(x, weight.T, bias)
+
+
+def _product_on_amd(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight. oneDNN's linear layer would copy a weight of this layout, and its convolution takes it as it is."""
+    if len(x) > FEW_ROWS:
+        return F.conv1d(weight[None], x[..., None])[0]
+    # For so few rows, one product would use one core. Slices of the inputs use them all.
+    return (x.unflatten(1, (SLICES, -1)).transpose(0, 1) @ weight.unflatten(0, (SLICES, -1))).sum(0)
 
 
 def project_gelu(projection: Any, x: Tensor, is_plain: bool) -> Tensor:

@@ -7,6 +7,7 @@ The layers (`modeling_tca_layers`) stand on embeddings, as in the paper, or on a
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutput, SequenceClassifierOutput
 
 from .configuration import TCAConfig
-from .fast_ops import Dropout
+from .fast_ops import Dropout, faster_linear_layers
 from .modeling_common import CogformersModel, at_least_fp32, embed, token_positions
 from .modeling_tca_encoder import (
     build_encoder,
@@ -32,6 +33,7 @@ from .modeling_tca_encoder import (
 )
 from .modeling_tca_layers import UNSET, AddAndNorm, LayerOutput, LoadGate, TCAEmbeddings, TCALayer, margin_uncertainty
 
+MANY_TOKENS = 128  # For fewer, routing the linear layers costs more than it saves.
 PAIR_FEATURES = 3  # for each hidden feature: the difference of a pair's texts, its size, and their product
 
 
@@ -291,9 +293,11 @@ class TCAForSequenceClassification(TCAPreTrainedModel):
         return_dict: bool | None = None,
         **kwargs: Any,
     ) -> TCAClassifierOutput:
-        body = self.bert(
-            input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, return_dict=True, **kwargs
-        )
+        is_large = input_ids is not None and not torch.compiler.is_compiling() and input_ids.numel() >= MANY_TOKENS
+        with faster_linear_layers(self.bert.classifier.weight.detach()) if is_large else nullcontext():
+            body = self.bert(
+                input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, return_dict=True, **kwargs
+            )
         hidden = body.last_hidden_state
         pooled = self.pool(hidden, input_ids, attention_mask)
         logits = self.bert.classifier(self.dropout(pooled.mean).to(hidden.dtype))

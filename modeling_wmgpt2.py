@@ -11,6 +11,7 @@ memory.py has the precision τ(n) and the rival memories, and
 """
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.pytorch_utils import Conv1D
 
 from .configuration import CONVERTED_FORGETTING, CONVERTED_PENALTY, WMGPT2Config
-from .fast_ops import Dropout, head_loss, linear, project_gelu
+from .fast_ops import Dropout, faster_linear_layers, head_loss, linear, project_gelu
 from .memory import MemoryModel, MemoryParameters, ValueProbe, abilities
 from .modeling_common import LanguageModelOutput, cache_of, cross_entropy, embed, mean_loss, targets_of
 from .noisy_attention import Remembering
@@ -34,12 +35,13 @@ class Projection(Conv1D):
 
     def __init__(self, inputs: int, outputs: int, config: WMGPT2Config, residual: bool = False) -> None:
         super().__init__(outputs, inputs)
+        self.config = config
         self.std = config.initializer_range / (math.sqrt(2 * config.n_layer) if residual else 1)
         if not config.bias:
             self.bias = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.bias, may_round_otherwise=abilities(self.config).is_sampled)
 
 
 class WMGPT2Attention(nn.Module):
@@ -274,7 +276,8 @@ class WMGPT2ForCausalLM(WMGPT2PreTrainedModel, GenerationMixin):
         logits = loss = token_losses = None
         if targets is None:
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-            logits = head(hidden[:, kept])
+            with faster_linear_layers(hidden) if abilities(self.config).is_sampled else nullcontext():
+                logits = head(hidden[:, kept])
         else:
             if skip_logits and type(head) is nn.Linear:  # An adapter on the head must run its own forward.
                 total, token_losses = head_loss(

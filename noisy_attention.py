@@ -115,6 +115,8 @@ def noisy_attention(
     has_one_noise_a_row = noise is None or len(noise) == len(q)
     if _Kernel.may_work and is_the_kernels_form and has_one_noise_a_row and _suits_kernel(v):
         return _fused_if_it_builds(q, k, v, noise, tables, scale, layout)
+    if q.shape[2] == 1 and v.dtype == torch.float32 and not torch.is_autocast_enabled(q.device.type):
+        return reference_attention(q, k, v, noise, tables, scale, layout)  # One query makes no T×T matrix.
     return blocked_attention(q, k, v, noise, tables, scale, layout)
 
 

@@ -12,6 +12,8 @@ from ..common.inference import batches_by_length
 from ..common.loading import Config, Model
 from .examples import Example, pad
 
+CPU_PADDING = 200  # tokens in a batch. More of it costs more than another batch does.
+
 
 def is_multi_label(config: Config) -> bool:
     """Everything after training asks this. For a table, `labels.read_labels` decides it."""
@@ -80,9 +82,11 @@ def forward_batches(model: Model, examples: Sequence[Example], detailed: bool = 
     # such a token it can take no padding.
     padding = 0 if has_budgets(model) else model.config.get_text_config().pad_token_id
     can_pad = padding is not None
-    tokens = 2048 if model.device.type == "cpu" else 32768
+    is_cpu = model.device.type == "cpu"
+    tokens = 2048 if is_cpu else 32768
+    most_padding = CPU_PADDING if is_cpu else tokens
     lengths = [len(example["input_ids"]) for example in examples]
-    for indices in batches_by_length(lengths, tokens, most_rows=None if can_pad else 1):
+    for indices in batches_by_length(lengths, tokens, None if can_pad else 1, most_padding):
         batch = pad([examples[index] for index in indices], position_limit(model.config) if can_pad else 0)
         batch["input_ids"].masked_fill_(batch["attention_mask"] == 0, padding or 0)
         inputs = {name: tensor.to(model.device) for name, tensor in batch.items()}

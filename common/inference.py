@@ -142,12 +142,17 @@ def in_training_precision(model: Model, bf16: bool) -> Iterator[Model]:
         yield for_inference(model, torch.bfloat16 if bf16 else None)
 
 
-def batches_by_length(lengths: Sequence[int], size: int, most_rows: int | None = None) -> Iterator[list[int]]:
+def batches_by_length(
+    lengths: Sequence[int], size: int, most_rows: int | None = None, most_padding: float = math.inf
+) -> Iterator[list[int]]:
     """Indices in batches of similar length, longest first. A batch's rows times its longest length is about `size`."""
-    order = np.argsort(-np.asarray(lengths), kind="stable").tolist()
+    order = np.argsort(-np.asarray(lengths), kind="stable")
+    falling = np.asarray(lengths)[order]
     start = 0
     while start < len(order):
-        longest = max(lengths[order[start]], 1)
+        longest = max(falling[start], 1)
         rows = min(max(1, size // longest), most_rows or len(order))
-        yield order[start : start + rows]
+        padding = (falling[start] - falling[start : start + rows]).cumsum()
+        rows = int((padding <= most_padding).sum())
+        yield order[start : start + rows].tolist()
         start += rows

@@ -1,10 +1,14 @@
+import shutil
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import tiny_classifier, tiny_lm
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from cogformers import fast_ops
 from cogformers.fast_ops import head_loss, lean_linear
 
 
@@ -36,3 +40,48 @@ def test_lean_linear_is_as_near_to_float64_as_bf16_allows(gelu):
     direction = torch.randn(2, 70, 32)
     ours, exact = ([output, *torch.autograd.grad((output * direction).sum(), inputs)] for output in outputs)
     assert all((mine - right).norm() < 0.01 * right.norm() for mine, right in zip(ours, exact, strict=True))
+
+
+def gradients(model, ids, bf16):
+    torch.manual_seed(0)
+    with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+        loss = model(ids, labels=ids, skip_logits=True).loss
+    return torch.autograd.grad(loss, list(model.parameters()))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_fused_gradients_are_as_near_to_fp32_as_bf16_allows():
+    model = tiny_lm(vocab_size=2100, n_positions=90, initial_decay=0.12)
+    model.learn_decay()
+    ids = torch.randint(2100, (3, 90))
+    with model.fusing():
+        fused = gradients(model, ids, bf16=True)
+    assert fast_ops._Fusion.can_compile
+    for ours, exact in zip(fused, gradients(model, ids, bf16=False), strict=True):
+        assert (ours - exact).norm() < 0.05 * exact.norm()
+
+
+def test_without_a_compiler_the_work_is_done_all_the_same(monkeypatch):
+    def no_compiler(graph, inputs):
+        raise RuntimeError("No working C++ compiler found")
+
+    monkeypatch.setattr(fast_ops._Fusion, "can_compile", True)
+    torch.compiler.reset()
+    total = torch.ones(7, 5, 3, dtype=torch.float64)
+    with fast_ops.fusing(), torch.compiler.set_stance(force_backend=no_compiler):
+        fast_ops.accumulate(total, torch.ones(7, 5, 3))
+    assert (total == 2).all() and not fast_ops._Fusion.can_compile
+
+
+@pytest.mark.parametrize("rows", [1, 3, 12])
+@torch.no_grad()
+def test_the_products_for_amd_give_the_same_logits(monkeypatch, rows):
+    monkeypatch.setattr(fast_ops, "SMALL_PRODUCT", 0)
+    ids = torch.randint(1, 50, (rows, 12))
+    for model in (tiny_lm(initial_decay=0.3), tiny_classifier().eval()):
+        logits = []
+        for prefers in (False, torch.backends.mkldnn.is_available()):
+            monkeypatch.setattr(fast_ops, "PREFERS_ONEDNN", prefers)
+            torch.manual_seed(0)
+            logits.append(model(ids).logits)
+        assert_close(*logits, atol=1e-4, rtol=1e-4)

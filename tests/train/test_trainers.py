@@ -1,4 +1,5 @@
 import math
+from contextlib import nullcontext
 
 import datasets
 import pytest
@@ -172,3 +173,19 @@ def test_the_fixed_gate_takes_the_twins_mean_budget_over_tokens(arguments):
 @given(lengths=st.lists(st.integers(0, 99), min_size=1, max_size=300), batch=st.integers(1, 40))
 def test_batching_by_length_visits_each_row_once(lengths, batch):
     assert sorted(SimilarLengths(lengths, batch, 0)) == list(range(len(lengths)))
+
+
+@pytest.mark.parametrize(("asked", "is_worth_it"), [(False, False), (True, False), (False, True)])
+def test_a_cpu_fuses_on_request_or_in_a_long_run_and_never_compiles_the_whole_model(
+    tmp_path, monkeypatch, asked, is_worth_it
+):
+    monkeypatch.setattr("cogformers.train.lm.trainer.NARROWEST_TO_COMPILE", 0)
+    monkeypatch.setattr("cogformers.train.lm.trainer.WORTH_COMPILING", 2 * 2 * 8 * 2 * 16 + (not is_worth_it))
+    model = tiny_lm()
+    fused = []
+    model.fusing = lambda: fused.append(True) or nullcontext()
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50, (4, 8))]
+    args = TrainingArguments(tmp_path, max_steps=2, per_device_train_batch_size=2, use_cpu=True, torch_compile=asked)
+    trainer = WMTrainer(model, args, train_dataset=rows)
+    trainer.train()
+    assert len(fused) == 2 * (asked or is_worth_it) and trainer.model_wrapped is model
