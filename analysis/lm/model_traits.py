@@ -23,21 +23,35 @@ def require_causal(model: Model) -> None:
 
 
 def window_size(config: Config, options: ScoringOptions) -> int:
-    """The tokens that a model reads at once. A window that it cannot read, or was not trained for, is an error."""
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-    trained = getattr(config, "training_context", None)
-    if options.window is None:
-        default = trained or min(limit, LONGEST_DEFAULT_CONTEXT)
-        return min(default, PAPER_WINDOW) if options.convention == "paper" else default
-    if options.window > limit:
-        raise InputError(f"The window ({options.window}) is longer than the model's context ({limit}).")
-    if abilities(config).is_sampled and options.window > (trained or limit) and not options.past_training_context:
+    """The tokens that a model reads at once. A window that it cannot read is an error."""
+    limit = _positions(config)
+    window = options.window
+    if window is None:
+        window = getattr(config, "training_context", None) or min(limit, LONGEST_DEFAULT_CONTEXT)
+        window = min(window, PAPER_WINDOW) if options.convention == "paper" else window
+    if window > limit:
+        raise InputError(f"The window ({window}) is longer than the model's context ({limit}).")
+    # The last place of a training block has no token to predict, so a new WMGPT2 never learns that position.
+    ends_untrained = config.model_type == WMGPT2Config.model_type and window == _trained_positions(config)
+    return window - 1 if ends_untrained and not options.past_training_context else window
+
+
+def require_trained_noise(config: Config, options: ScoringOptions) -> None:
+    trained = _trained_positions(config)
+    if abilities(config).is_sampled and (options.window or 0) > trained and not options.past_training_context:
         raise InputError(
             f"The window ({options.window}) is longer than the {trained} tokens that the model was trained on, and "
             f"nothing restrains its noise there. Lower {option('window')}, "
             f"or pass {option('past_training_context', True)}."
         )
-    return options.window
+
+
+def _positions(config: Config) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+
+
+def _trained_positions(config: Config) -> int:
+    return getattr(config, "training_context", None) or _positions(config)
 
 
 def start_token(config: Config, tokenizer: Tokenizer, options: ScoringOptions, vocab_size: int) -> int | None:

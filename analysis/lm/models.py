@@ -12,7 +12,7 @@ from ...common.messages import log
 from ...common.variants import Variant
 from ...memory import memory_kind
 from ..options import ScoringOptions
-from .model_traits import window_size
+from .model_traits import require_trained_noise, window_size
 from .reduction import Extras
 from .scorer import Scorer
 
@@ -50,8 +50,10 @@ def _scorer(variant: Variant, model: Any, limiter: Limiter, options: ScoringOpti
     if variant.memory_settings() and (had_limit or variant.memory != "none"):
         # A new kind of memory was never trained, so the window takes the place of its training context.
         is_new = variant.memory not in (None, memory_kind(model.config))
-        window = window_size(model.config, options.replace(past_training_context=True))
+        window = window_size(model.config, options)
         fields = {"training_context": max(window, 2)} if is_new else {}
+        if is_new:
+            options = options.replace(window=window, past_training_context=True)
         model = limiter.limited(variant, **fields)
     if had_limit or variant.memory_settings():
         described["memory"] = describe_memory(model)
@@ -70,8 +72,9 @@ def _shared_window(variants: Sequence[Variant], options: ScoringOptions) -> int 
         config = variant.model.config if variant.is_loaded else load_base_config(variant.source, loading)
         variant.check_keys(variant.memory or memory_kind(config))
         own = options.replace(window=variant.window or options.window)
-        # Whether another memory may go past the training context is known only once it is made.
-        window = window_size(config, own.replace(past_training_context=True) if variant.memory_settings() else own)
+        window = window_size(config, own)
+        if not variant.memory_settings():  # Whether another memory is noisy is known only once it is made.
+            require_trained_noise(config, own)
         if variant.window is None:
             windows.append(window)
     return min(windows, default=None)

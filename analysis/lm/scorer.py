@@ -22,7 +22,7 @@ from ...errors import InputError
 from ...memory import abilities
 from ..options import ScoringOptions
 from .alignment import Aligned, align
-from .model_traits import Noise, find_noise, require_causal, start_token, window_size
+from .model_traits import Noise, find_noise, require_causal, require_trained_noise, start_token, window_size
 from .reduction import Extras, Reducer, Tally
 from .sampling import Sampling
 from .scores import Predictions, TextScores
@@ -64,9 +64,11 @@ class Scorer:
         self.options = options
 
         window = window_size(config, options)
+        require_trained_noise(config, options)
         stride = options.stride or max(1, window // 2)
-        if stride > window:
+        if stride > window + 1:  # A window may have lost one position, which the model never learned.
             raise InputError(f"The stride ({stride}) must fit the window ({window}).")
+        stride = min(stride, window)
         start = start_token(config.get_text_config(), tokenizer, options, vocab_size)
         self.sliding = Sliding([] if start is None else [start], window, stride, options.context_words)
 

@@ -23,7 +23,7 @@ from transformers import (
     pipeline,
 )
 
-from cogformers import memory
+from cogformers import Variant, memory
 from cogformers.analysis import inspect_models, predict, reading_times, surprisal
 from cogformers.errors import InputError
 
@@ -161,8 +161,8 @@ def times():
 
 def test_models_that_are_compared_get_one_window(folder, lm_folder, times):
     together = reading_times([folder, lm_folder], times, samples=2).results
-    assert together.window.tolist() == [32, 32] and together.samples.tolist() == [1, 2]
-    assert together.delta_ll[0] == reading_times(folder, times, window=32).results.delta_ll[0]
+    assert together.window.tolist() == [31, 31] and together.samples.tolist() == [1, 2]
+    assert together.delta_ll[0] == reading_times(folder, times, window=31).results.delta_ll[0]
     with pytest.raises(InputError, match="given twice"):
         reading_times([folder / "absent"] * 2, times)
 
@@ -179,7 +179,7 @@ def test_our_own_nats_read_back_as_nats(folder, times, tmp_path):
 def test_a_window_past_the_training_context_must_be_asked_for(tokenizer, monkeypatch):
     model, said = tiny_lm(vocab_size=400, training_context=8), []
     monkeypatch.setattr(memory.logger, "warning_once", said.append)
-    assert set(scored(model, tokenizer, samples=2).surprisal_window) == {8} and not said
+    assert set(scored(model, tokenizer, samples=2).surprisal_window) == {7} and not said
     with pytest.raises(InputError, match="`past_training_context"):
         scored(model, tokenizer, window=9)
     scored(model, tokenizer, window=9, samples=2, past_training_context=True)
@@ -249,3 +249,12 @@ def test_a_saved_adapter_is_scored_with_its_base(folder, tokenizer, times, tmp_p
     for table in (scored(tmp_path / "lora", tokenizer), scored(adapted, tokenizer)):
         assert_allclose(table.surprisal, own_nats(adapted, tokenizer), atol=2e-4)
     assert reading_times([tmp_path / "lora", folder], times).results.window.tolist() == [64, 64]
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 8}, {"window": 8, "stride": 8}, {"convention": "paper"}])
+@pytest.mark.parametrize("memory", [{}, {"memory": "alibi"}, {"decay": 0.5}])
+def test_no_prediction_comes_from_the_position_that_training_never_scores(tokenizer, options, memory):
+    model = tiny_lm(vocab_size=400, training_context=8)
+    model.transformer.wpe.weight.data[7] = torch.nan
+    table = surprisal(Variant.with_settings(model, memory), [prose(100)], tokenizer, samples=2, **options)
+    assert table.surprisal[1:].notna().all() and set(table.surprisal_window) == {7}

@@ -113,7 +113,7 @@ def test_a_window_that_slides_by_one_token(plain):
     table = nats(
         plain, [prose(300)], level="token", stride=1, start_token=False, boundary_correction=False, entropy=True
     )
-    predictions = [after(plain[0], ids[max(0, index - 32) : index]) for index in range(1, len(ids))]
+    predictions = [after(plain[0], ids[max(0, index - 31) : index]) for index in range(1, len(ids))]
     assert table.token_id.tolist() == ids and np.isnan(table.surprisal[0])
     assert_allclose(
         table.surprisal[1:], [-p[token].log() for p, token in zip(predictions, ids[1:], strict=True)], atol=1e-4
@@ -126,7 +126,7 @@ def test_far_past_the_context_window(plain):
     table = nats(plain, ["the " * 1100], level="token")
     ids = [0, *table.token_id]
     assert table.position.max() == 1100 and np.isfinite(table.surprisal).all()
-    assert table.surprisal[1000] == pytest.approx(-after(plain[0], ids[976:1001])[ids[1001]].log().item(), abs=1e-4)
+    assert table.surprisal[1000] == pytest.approx(-after(plain[0], ids[975:1001])[ids[1001]].log().item(), abs=1e-4)
 
 
 def test_a_tokenizers_own_start_token_is_not_doubled():

@@ -28,7 +28,7 @@ def test_surprisal(lm_folder):
     for word in WORDS[1:]:
         expected.append(0)
         for token in tokenizer.encode(" " + word):
-            expected[-1] -= model(torch.tensor([ids[-32:]])).logits[0, -1].log_softmax(-1)[token] if ids else np.nan
+            expected[-1] -= model(torch.tensor([ids[-31:]])).logits[0, -1].log_softmax(-1)[token] if ids else np.nan
             ids.append(token)
     assert len(ids) > 40
     assert_allclose(table.surprisal, expected, atol=1e-4)

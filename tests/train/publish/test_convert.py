@@ -139,9 +139,10 @@ def test_a_converted_model_scores_as_its_settings_do(tmp_path, lm_folder, family
         AutoTokenizer.from_pretrained(lm_folder).save_pretrained(source)
     saved = convert(f"{source},{settings}", tmp_path / "out")
     texts = ["If a name is not found in the class, an error is raised."]
-    assert_allclose(
-        *(surprisal(name, texts, samples=2).surprisal for name in (saved, f"{source},{settings}")), atol=1e-4
-    )
+    named = f"{source},{settings}"
+    if family == "wmgpt2":  # Its window is saved as its training context, whose last position scoring leaves out.
+        named = named.replace("window=16", "window=15,length=16")
+    assert_allclose(*(surprisal(name, texts, samples=2).surprisal for name in (saved, named)), atol=1e-4)
     assert not any(str(source).encode() in path.read_bytes() for path in (saved / "config.json", saved / "README.md"))
     with pytest.raises(InputError, match="already holds other files"):
         convert(f"{source},{settings}", saved)
