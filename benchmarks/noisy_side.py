@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from functools import partial
 from typing import Any
 
 from transformers import AutoTokenizer
@@ -17,9 +18,10 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
     else:
         model = WMGPT2ForCausalLM.from_gpt2(job["model"], initial_decay=job["decay"])
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
-    surprisal(model, ["Warm up."], tokenizer, samples=2)
+    score = partial(surprisal, model, tokenizer=tokenizer, window=job["window"])
+    score(["Warm up."], samples=2)
     start = time.perf_counter()
-    tables = [surprisal(model, job["texts"], tokenizer, seed=seed) for seed in range(job["seeds"])]
+    tables = [score(job["texts"], seed=seed) for seed in range(job["seeds"])]
     return {
         "seconds": (time.perf_counter() - start) / job["seeds"],
         "bits": [table.surprisal.tolist() for table in tables],
