@@ -30,7 +30,8 @@ from .windows import Sliding, Window
 
 PROBE_SENTENCE = "The old man who had lived beside the river for years was never seen in the town again."
 PROBE = PROBE_SENTENCE.split()
-PROBE_SAMPLES = 16
+PROBE_SAMPLES = 12
+LEAST_ROUNDING = 0.001  # nats. bf16 rounds a word's surprisal by more.
 
 Job = tuple[Window, TextScores]  # a window, and the scores that it belongs to
 
@@ -96,7 +97,7 @@ class Scorer:
             and model.dtype == torch.float32
         )
         if may_round and fast_at_bf16(self.device):
-            self._try_bf16(parted(model, torch.bfloat16))
+            self._try_bf16(model)
 
     @property
     def model(self) -> Model:
@@ -276,19 +277,22 @@ class Scorer:
                 states = self._parted.states(ids.expand(len(part), -1), keep)
             tally.add(states if len(rows) == keep else states[:, rows - rows[0]], part, rows)
 
-    def _try_bf16(self, rounded_model: Parted) -> None:
+    def _try_bf16(self, model: Model) -> None:
         """Switch to bf16 if, on a short sentence with the same noise, it rounds by under a quarter of the error."""
         trial = copy.copy(self)
         trial.sampling = Sampling(min(self.samples, PROBE_SAMPLES))
         if trial.samples == 1:
             return
         (exact,) = trial.score([PROBE])
-        trial._parted = rounded_model
-        (rounded,) = trial.score([PROBE])
-
         shares = exact.word_shares(len(PROBE))
-        squared_rounding = np.nanmean((exact.surprisal(shares, True) - rounded.surprisal(shares, True)) ** 2)
         squared_error = np.nanmean(exact.standard_error(shares, True) ** 2) * trial.samples / self.samples
-        if squared_rounding < squared_error / 4**2:
-            self._parted = rounded_model
+        bearable_rounding = squared_error**0.5 / 4
+        if bearable_rounding < LEAST_ROUNDING:
+            return
+
+        trial._parted = parted(model, torch.bfloat16)
+        (rounded,) = trial.score([PROBE])
+        squared_rounding = np.nanmean((exact.surprisal(shares, True) - rounded.surprisal(shares, True)) ** 2)
+        if squared_rounding < bearable_rounding**2:
+            self._parted = trial._parted
             self.dtype = torch.bfloat16
