@@ -13,6 +13,7 @@ from .inference import FrozenLinear
 from .loading import Model
 
 LEAST_SAVING = 0.05  # the share of a batch that must repeat, to pay for gathering the rest
+ROWS_MULTIPLE = 32  # oneDNN compiles, and keeps, half a megabyte of code for each shape that it meets.
 SHORT_ROW = 31  # tokens. Up to here, padding costs less than parting rows that begin alike.
 
 
@@ -46,7 +47,8 @@ def once_per_prefix(model: Model, rows: list[list[int]]) -> Iterator[np.ndarray]
     _, place_of_prefix = np.unique(prefix_of_place, return_index=True)
     with ExitStack() as hooks:
         if len(place_of_prefix) < (1 - LEAST_SAVING) * prefix_of_place.size:
-            gather = partial(_gather, torch.as_tensor(place_of_prefix, device=model.device))
+            gathered = np.pad(place_of_prefix, (0, -len(place_of_prefix) % ROWS_MULTIPLE))
+            gather = partial(_gather, torch.as_tensor(gathered, device=model.device))
             scatter = partial(_scatter, torch.as_tensor(prefix_of_place, device=model.device))
             for part in _token_wise_parts(model):
                 hooks.enter_context(part.register_forward_pre_hook(gather))
