@@ -54,26 +54,28 @@ def classifier_training() -> Iterator[Case]:
         )
 
 
-def _predict(kind: str, name: str, count: int) -> Job:
+def _predict(kind: str, name: str, count: int, batch: int = 32) -> Job:
     from cogformers.analysis import predict
 
     (model, tokenizer), texts = _model(kind != "bert"), _rows(name, "test", count).text.tolist()
     if kind == "predict":
         return partial(predict, model, texts, tokenizer)
     return partial(
-        pipeline("text-classification", model.eval(), tokenizer=tokenizer), texts, batch_size=32, truncation=True
+        pipeline("text-classification", model.eval(), tokenizer=tokenizer), texts, batch_size=batch, truncation=True
     )
 
 
 def prediction() -> Iterator[Case]:
-    for kind, title, name, count in (
-        ("predict", "`predict`", "ag_news", 2000),
-        ("predict", "`predict`", "imdb", 500),
-        ("predict", "`predict`", "sst2", 32),
-        ("pipeline", "text-classification pipeline", "ag_news", 1000),
+    for kind, title, name, count, batch in (
+        ("predict", "`predict`", "ag_news", 2000, 32),
+        ("predict", "`predict`", "imdb", 500, 32),
+        ("predict", "`predict`", "sst2", 32, 32),
+        ("pipeline", "text-classification pipeline", "dbpedia14", 1000, 32),
+        ("pipeline", "text-classification pipeline", "dbpedia14", 300, 1),
     ):
-        peers: Any = {"the pipeline on BERT, batch 32": partial(_predict, "bert", name, count)}
-        yield Case(f"{title}, {count:,} of {name}", count, "rows", partial(_predict, kind, name, count), peers)
+        ours, peer = (partial(_predict, side, name, count, batch) for side in (kind, "bert"))
+        peers: Any = {f"the pipeline on BERT, batch {batch}": peer}
+        yield Case(f"{title}, {count:,} of {name}", count, "rows", ours, peers)
 
 
 def _predict_in_shape(is_teacher: bool, name: str, count: int) -> Job:

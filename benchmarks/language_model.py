@@ -21,6 +21,7 @@ GPT2 = "openai-community/gpt2"
 REPEATS = 20 if GPU else 2  # of attention in one job
 DTYPE = torch.bfloat16 if BF16 else torch.float32
 STEPS = 5 if GPU else 1
+TINY_BLOCKS = 640
 
 
 def _attention(kind: str, batch: int, length: int, decay: float) -> Job:
@@ -118,6 +119,24 @@ def training_step() -> Iterator[Case]:
             yield Case(f"{name}, short run", STEPS * tokens, "tokens", side("ours"), peers, warm_up=2, rounds=5)
 
 
+def _tiny_run(ours: bool) -> Job:
+    """Each side's own trainer and default optimiser, at the shape of the `tiny` preset."""
+    from cogformers.train import WMTrainer
+
+    shape: Any = {"n_layer": 2, "n_head": 4, "n_embd": 128, "n_positions": 128, "vocab_size": 4096}
+    no_dropout: Any = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    model = WMGPT2ForCausalLM(WMGPT2Config(**shape)) if ours else GPT2LMHeadModel(GPT2Config(**shape, **no_dropout))
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(4096, (TINY_BLOCKS, 128))]
+    options = {"num_train_epochs": 1, "per_device_train_batch_size": 16, "save_strategy": "no", "disable_tqdm": True}
+    args = TrainingArguments(tempfile.gettempdir(), bf16=BF16, use_cpu=not GPU, **options)
+    return lambda: (WMTrainer if ours else Trainer)(model, args, train_dataset=rows).train()
+
+
+def trainer() -> Iterator[Case]:
+    peers: dict[str, Side] = {"GPT-2 on the stock `Trainer`": partial(_tiny_run, False)}
+    yield Case("`WMTrainer`, `tiny`", TINY_BLOCKS * 128, "tokens", partial(_tiny_run, True), peers)
+
+
 def _first_step(trainer_name: str) -> Job:
     """`torch_compile=True` at the paper's shape, with nothing in the compiler's cache."""
     from cogformers.train import WMTrainer
@@ -151,6 +170,19 @@ def _generate(ours: bool, batch: int, through_pipeline: bool) -> Job:
     return partial(model.generate, ids, attention_mask=torch.ones_like(ids), **options)
 
 
+def _forward(ours: bool, batch: int, length: int) -> Job:
+    model = (WMGPT2ForCausalLM.from_gpt2(GPT2) if ours else GPT2LMHeadModel.from_pretrained(GPT2)).to(DEVICE)
+    return partial(torch.no_grad()(model), torch.randint(50000, (batch, length), device=DEVICE))
+
+
+def forward() -> Iterator[Case]:
+    for batch, length in ((1, 12), (2, 512)):
+        ours, peer = (partial(_forward, side, batch, length) for side in (True, False))
+        yield Case(
+            f"a forward pass, {batch} × {length}", batch * length, "tokens", ours, {"stock GPT-2": peer}, rounds=5
+        )
+
+
 def generation() -> Iterator[Case]:
     for name, batch, piped in (
         ("`generate`", 1, False),
@@ -158,4 +190,4 @@ def generation() -> Iterator[Case]:
         ("text-generation pipeline", 1, True),
     ):
         ours, peer = (partial(_generate, side, batch, piped) for side in (True, False))
-        yield Case(f"{name}, batch {batch}", 32 * batch, "tokens", ours, {"stock GPT-2": peer}, rounds=5)
+        yield Case(f"{name}, batch {batch}", 32 * batch, "tokens", ours, {"stock GPT-2": peer})

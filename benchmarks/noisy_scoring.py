@@ -49,7 +49,13 @@ def measure(case: Case, trained: Path, environment: dict[str, str]) -> Result:
     words = pd.read_csv(DATA / "reading" / f"{case.corpus}.tsv", sep="\t", keep_default_na=False)
     texts = [" ".join(text.word[: case.most_words]) for _, text in words.groupby("text_id")][case.texts]
     model = str(trained) if case.decay is None else GPT2
-    job = {"model": model, "window": WINDOW if case.decay is None else 1024, "decay": case.decay, "texts": texts, "seeds": case.seeds}
+    job = {
+        "model": model,
+        "window": WINDOW if case.decay is None else 1024,
+        "decay": case.decay,
+        "texts": texts,
+        "seeds": case.seeds,
+    }
     found = run_script(sys.executable, "noisy_side.py", job, environment)
     variance = np.var(found["bits"], 0, ddof=1).mean()
     return Result(found["seconds"], variance**0.5, np.square(found["errors"]).mean() ** 0.5)

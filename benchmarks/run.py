@@ -9,6 +9,8 @@ from harness import BF16, compare, machine
 GROUPS = {
     "attention": "language_model",
     "training_step": "language_model",
+    "trainer": "language_model",
+    "forward": "language_model",
     "compiling": "language_model",
     "generation": "language_model",
     "classifier_training": "classifier",

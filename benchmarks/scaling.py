@@ -42,7 +42,9 @@ def words(count: int) -> pd.DataFrame:
 
 def _openings(count: int) -> list[list[str]]:
     texts = (text.split() for text in news(2 * count).text)
-    return [text[:10] for text in ([word for word in text if word.isalpha()] for text in texts) if len(text) > 9][:count]
+    return [text[:10] for text in ([word for word in text if word.isalpha()] for text in texts) if len(text) > 9][
+        :count
+    ]
 
 
 def pairs(count: int) -> pd.DataFrame:
