@@ -108,23 +108,28 @@ class _SoftmaxWithEntropy(torch.autograd.Function):
         return d_scores.addcmul_(weights, d_scores.sum(-1, keepdim=True).to(weights.dtype), value=-1)
 
 
-def faster_linear_layers(x: Tensor) -> AbstractContextManager[Any]:
-    """While this lasts, `F.linear` takes oneDNN for inference where that is faster. Hooks and adapters still run."""
-    return _ThroughOneDnn() if _suits_onednn(x) else nullcontext()
+def faster_linear_layers(head: nn.Module, wanted: bool) -> AbstractContextManager[Any]:
+    """While this lasts, `F.linear` takes oneDNN for inference where that is faster. Hooks and adapters still run.
+
+    A model's head shows whether its linear layers are plain ones, and their device and precision.
+    """
+    is_used = wanted and type(head) is nn.Linear and _suits_onednn(head.weight)
+    return _ThroughOneDnn() if is_used else nullcontext()
 
 
 def _suits_onednn(x: Tensor) -> bool:
     if not PREFERS_ONEDNN or torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_grad_enabled():
         return False
-    return type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    is_plain = type(x) in (Tensor, nn.Parameter)
+    return is_plain and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
 class _ThroughOneDnn(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs:
             x, weight, *bias = args
-            is_plain = type(weight) is nn.Parameter and weight.is_contiguous() and _suits_onednn(x)
-            if is_plain and x.numel() * len(weight) > SMALL_PRODUCT:
+            is_large = x.numel() * len(weight) > SMALL_PRODUCT
+            if is_large and weight.is_contiguous() and _suits_onednn(weight) and _suits_onednn(x):
                 return F.linear(x.contiguous().to_mkldnn(), weight, *bias).to_dense()
         return func(*args, **kwargs or {})
 
@@ -133,7 +138,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, may_round_otherwise: 
     """x @ weight + bias. By default, in fp32, it rounds exactly as GPT-2's layer does."""
     if _trains_in_bf16_on_cpu(x):
         return lean_linear(x, weight, bias)
-    if may_round_otherwise and _suits_onednn(x) and len(weight) % SLICES == 0:
+    if may_round_otherwise and _suits_onednn(x) and _suits_onednn(weight) and len(weight) % SLICES == 0:
         product = _product_on_amd(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
         return product if bias is None else product.add_(bias)
     return F.linear(x, weight.T, bias)

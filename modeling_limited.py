@@ -13,8 +13,8 @@ from transformers import AttentionInterface, AutoModelForCausalLM, Cache, Genera
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from .configuration import LimitedMemoryConfig
-from .fast_ops import head_loss
-from .memory import MemoryModel, MemoryParameters, ValueProbe
+from .fast_ops import faster_linear_layers, head_loss
+from .memory import MemoryModel, MemoryParameters, ValueProbe, memory_kind
 from .modeling_common import LanguageModelOutput, cache_of, cross_entropy, mean_loss, sharing_weights, targets_of
 from .noisy_attention import Remembering
 
@@ -260,9 +260,10 @@ class LimitedMemoryForCausalLM(LimitedMemoryPreTrainedModel, GenerationMixin):
             total, token_losses = head_loss(hidden, head.weight, targets.to(hidden.device))
         else:
             kept = logits_to_keep if targets is None else 0
-            body, attention = self._run(
-                self.language_model, *inputs, use_cache=use_cache, logits_to_keep=kept, **kwargs
-            )
+            with faster_linear_layers(head, memory_kind(self.config) != "none"):  # Without a limit it rounds as ever.
+                body, attention = self._run(
+                    self.language_model, *inputs, use_cache=use_cache, logits_to_keep=kept, **kwargs
+                )
             logits = body.logits if temperature == 1 else body.logits / temperature
             if targets is not None:
                 total, token_losses = cross_entropy(logits, targets)

@@ -7,7 +7,6 @@ The layers (`modeling_tca_layers`) stand on embeddings, as in the paper, or on a
 """
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -293,14 +292,15 @@ class TCAForSequenceClassification(TCAPreTrainedModel):
         return_dict: bool | None = None,
         **kwargs: Any,
     ) -> TCAClassifierOutput:
+        head = self.bert.classifier
         is_large = input_ids is not None and not torch.compiler.is_compiling() and input_ids.numel() >= MANY_TOKENS
-        with faster_linear_layers(self.bert.classifier.weight.detach()) if is_large else nullcontext():
+        with faster_linear_layers(head, is_large):
             body = self.bert(
                 input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, return_dict=True, **kwargs
             )
         hidden = body.last_hidden_state
         pooled = self.pool(hidden, input_ids, attention_mask)
-        logits = self.bert.classifier(self.dropout(pooled.mean).to(hidden.dtype))
+        logits = head(self.dropout(pooled.mean).to(hidden.dtype))
         if pooled.comparison is not None:
             logits = logits + self.bert.pair_head(self.dropout(pooled.comparison).to(hidden.dtype))
         loss = None if labels is None else self.label_loss(logits, labels)

@@ -11,7 +11,6 @@ memory.py has the precision τ(n) and the rival memories, and
 """
 
 import math
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ from transformers.pytorch_utils import Conv1D
 
 from .configuration import CONVERTED_FORGETTING, CONVERTED_PENALTY, WMGPT2Config
 from .fast_ops import Dropout, faster_linear_layers, head_loss, linear, project_gelu
-from .memory import MemoryModel, MemoryParameters, ValueProbe, abilities
+from .memory import MemoryModel, MemoryParameters, ValueProbe, abilities, memory_kind
 from .modeling_common import LanguageModelOutput, cache_of, cross_entropy, embed, mean_loss, targets_of
 from .noisy_attention import Remembering
 
@@ -41,7 +40,7 @@ class Projection(Conv1D):
             self.bias = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias, may_round_otherwise=abilities(self.config).is_sampled)
+        return linear(x, self.weight, self.bias, may_round_otherwise=memory_kind(self.config) != "none")
 
 
 class WMGPT2Attention(nn.Module):
@@ -276,7 +275,7 @@ class WMGPT2ForCausalLM(WMGPT2PreTrainedModel, GenerationMixin):
         logits = loss = token_losses = None
         if targets is None:
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-            with faster_linear_layers(hidden) if abilities(self.config).is_sampled else nullcontext():
+            with faster_linear_layers(head, memory_kind(self.config) != "none"):  # Without a limit it rounds as GPT-2.
                 logits = head(hidden[:, kept])
         else:
             if skip_logits and type(head) is nn.Linear:  # An adapter on the head must run its own forward.

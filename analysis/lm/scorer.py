@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from ...common.files import digest
 from ...common.hardware import fast_at_bf16, own_random_numbers
-from ...common.inference import Parted, batches_by_length, may_replace_layers, parted
+from ...common.inference import batches_by_length, may_replace_layers, parted
 from ...common.loading import Model, Tokenizer, check_vocabulary, dtype_name
 from ...common.messages import log
 from ...common.prefixes import batches_by_prefix, once_per_prefix

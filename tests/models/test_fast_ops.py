@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import tiny_classifier, tiny_lm
+from support import tiny_classifier, tiny_lm, tiny_wrapped
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -78,7 +78,7 @@ def test_without_a_compiler_the_work_is_done_all_the_same(monkeypatch):
 def test_the_products_for_amd_give_the_same_logits(monkeypatch, rows):
     monkeypatch.setattr(fast_ops, "SMALL_PRODUCT", 0)
     ids = torch.randint(1, 50, (rows, 12))
-    for model in (tiny_lm(initial_decay=0.3), tiny_classifier().eval()):
+    for model in (tiny_lm(initial_decay=0.3), tiny_wrapped(memory="alibi"), tiny_classifier().eval()):
         logits = []
         for prefers in (False, torch.backends.mkldnn.is_available()):
             monkeypatch.setattr(fast_ops, "PREFERS_ONEDNN", prefers)
