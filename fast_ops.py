@@ -63,7 +63,8 @@ def fusable(function: Callable[Inputs, Output]) -> Callable[Inputs, Output]:
                 return compiled()(*args, **kwargs)
             except Exception as error:  # Compiling fails in many ways, all before anything has run.
                 _Fusion.can_compile = False
-                logger.warning(f"Training goes on without compiling, which failed: {str(error).splitlines()[0]}")
+                reason, _, _ = str(error).partition("\n")
+                logger.warning(f"Training goes on without compiling, which failed: {reason}")
         return function(*args, **kwargs)
 
     return run

@@ -269,7 +269,6 @@ class MemoryModel(CogformersModel):
     """What WMGPT2 and the wrapper of other families have in common."""
 
     returns_attentions = True  # whatever `attn_implementation` is
-    takes_samples = True  # as a keyword of `forward`. The code in a checkpoint of format 1 would ignore it.
     fusing = staticmethod(fusing)  # A checkpoint's own code has its own switch.
     was_loaded = False  # `name_or_path` cannot tell, since a new model takes it from a loaded config
     _skip_keys_device_placement = ["cache", "past_key_values"]

@@ -62,7 +62,7 @@ class Remembering:
         else:
             tables = layer_tables(self.config, self.memory, layer, k.shape[2], q.device)
 
-        layout = self.layout and Layout(*(field.to(q.device) for field in self.layout))
+        layout = self.layout and Layout(*(field.to(q.device).expand(len(q), -1) for field in self.layout))
         if reach is not None and self.keys >= reach:
             tables = tables._replace(reach=reach)
             layout = layout or plain_layout(len(q), self.keys, q.device)
@@ -197,7 +197,9 @@ def blocked_attention(
         k = k.to(v.dtype).contiguous()
         mean = None if tables.mean is None else tables.mean[:, None].to(v.dtype)
         v = v.contiguous() if mean is None else (v - mean).contiguous()
-        fixed = _FixedTables(tables.bias, tables.gain, tables.keep_first, tables.reach, layout)
+        fixed = _FixedTables(
+            tables.bias, tables.gain, tables.keep_first, tables.reach, layout, _block_size(q, k.shape[2])
+        )
         z, deviation = _BlockedAttention.apply(q, k, v, tables.variance, fixed)
         if mean is not None:
             z = z + mean
@@ -212,6 +214,7 @@ class _FixedTables(NamedTuple):
     keep_first: bool
     reach: int | None  # only with a layout
     layout: Layout | None
+    block_size: int
 
 
 class _Block(NamedTuple):
@@ -250,7 +253,7 @@ class _Spread:
 def _blocks(q: Tensor, k: Tensor, noise_table: Tensor | None, fixed: _FixedTables) -> Iterator[_Block]:
     queries = q.shape[2]
     keys = k.shape[2]
-    size = min(queries, _block_size(q, keys))
+    size = min(queries, fixed.block_size)
     biases, gains, noises = (_Spread(table, size, q.dtype, fixed) for table in (fixed.bias, fixed.gain, noise_table))
     for start in range(0, queries, size):
         rows = slice(start, min(start + size, queries))

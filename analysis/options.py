@@ -33,10 +33,10 @@ class ScoringOptions(LoadingOptions, kw_only=True, frozen=True):
     ] = "ours"
     samples: Annotated[
         Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] | None,
-        doc("Noise samples to average over. By default 20, and up to 100 where the error is above 0.01 bits."),
+        doc("Noise samples to average over. An even number is best. By default 20 to 100, as each token needs."),
     ] = None
     seed: Annotated[Seed, doc("Seed of the noise, and of any folds.")] = 0
-    window: Annotated[Count | None, doc("Tokens seen at once. The default is the shortest training context.")] = None
+    window: Annotated[Count | None, doc("Tokens seen at once. By default, the most that all models learned.")] = None
     past_training_context: Annotated[bool, doc("Allow a noisy model a window longer than it was trained on.")] = False
     stride: Annotated[Count | None, doc("Tokens that a window moves by. The default is half of it.")] = None
     context_words: Annotated[Whole | None, doc("Let each word see only this many words before it.")] = None

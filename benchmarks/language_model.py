@@ -101,22 +101,18 @@ def _products(tokens: int, length: int) -> Job:
 
 
 def training_step() -> Iterator[Case]:
+    """On a CPU, a long run compiles, and a short one does not. Only compiled peers meet the long one."""
     tokens = 16384 if GPU else 2048
-    for length in (512, 2048) if GPU else (512, 2048, 128):
+    for length in (512, 2048):
         side = partial(partial, _step, batch=tokens // length, length=length)
-        peers: dict[str, Side] = {"stock noise-free GPT-2": side("stock")}
-        if length > 128:
-            peers["its matrix products alone"] = partial(_products, tokens, length)
-        if length == 2048 or (length == 512 and not GPU):
-            peers["literal equations, compiled"] = side("literal", compiled=True)
         name = f"training step, {tokens // length} × {length:,}"
-        yield Case(name, STEPS * tokens, "tokens", side("ours", compiled=not GPU), peers, warm_up=2, rounds=5)
-        if length == 512 and not GPU:
-            peers = {
-                "literal equations": side("literal"),
-                "literal equations, compiled": side("literal", compiled=True),
-            }
-            yield Case(f"{name}, short run", STEPS * tokens, "tokens", side("ours"), peers, warm_up=2, rounds=5)
+        stock: dict[str, Side] = {"stock noise-free GPT-2": side("stock")}
+        others: dict[str, Side] = {"its matrix products alone": partial(_products, tokens, length)}
+        if length == 2048 or not GPU:
+            others["literal equations, compiled"] = side("literal", compiled=True)
+        yield Case(name, STEPS * tokens, "tokens", side("ours"), stock | others if GPU else stock, warm_up=2)
+        if not GPU:
+            yield Case(f"{name}, long run", tokens, "tokens", side("ours", compiled=True), others, warm_up=2, rounds=5)
 
 
 def _tiny_run(ours: bool) -> Job:

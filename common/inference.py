@@ -129,7 +129,7 @@ def parted(model: Model, dtype: torch.dtype | None = None) -> Parted:
     """`for_inference`, in two parts."""
     body = for_inference(model, dtype)
     head = body.get_output_embeddings()
-    if not isinstance(head, FrozenLinear):
+    if not isinstance(head, FrozenLinear) or head.bias is not None:  # A temperature must reach a bias too.
         return Parted(body, nn.Identity())
     body.set_output_embeddings(nn.Identity())
     return Parted(body, head)

@@ -33,14 +33,14 @@ def window_size(config: Config, options: ScoringOptions) -> int:
         raise InputError(f"The window ({window}) is longer than the model's context ({limit}).")
     # The last place of a training block has no token to predict, so a new WMGPT2 never learns that position.
     ends_untrained = config.model_type == WMGPT2Config.model_type and window == _trained_positions(config)
-    return window - 1 if ends_untrained and not options.past_training_context else window
+    return window - 1 if ends_untrained else window
 
 
-def require_trained_noise(config: Config, options: ScoringOptions) -> None:
+def require_trained_noise(config: Config, window: int, options: ScoringOptions) -> None:
     trained = _trained_positions(config)
-    if abilities(config).is_sampled and (options.window or 0) > trained and not options.past_training_context:
+    if abilities(config).is_sampled and window > trained and not options.past_training_context:
         raise InputError(
-            f"The window ({options.window}) is longer than the {trained} tokens that the model was trained on, and "
+            f"The window ({window}) is longer than the {trained} tokens that the model was trained on, and "
             f"nothing restrains its noise there. Lower {option('window')}, "
             f"or pass {option('past_training_context', True)}."
         )

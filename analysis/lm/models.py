@@ -46,18 +46,16 @@ def _scorer(variant: Variant, model: Any, limiter: Limiter, options: ScoringOpti
     described: dict[str, Any] = {"model": variant.name}
     if variant.label and variant.settings().keys() - {"label"}:
         described["source"] = variant.source
+    window = window_size(model.config, options)
     had_limit = memory_kind(model.config) != "none"
     if variant.memory_settings() and (had_limit or variant.memory != "none"):
         # A new kind of memory was never trained, so the window takes the place of its training context.
         is_new = variant.memory not in (None, memory_kind(model.config))
-        window = window_size(model.config, options)
         fields = {"training_context": max(window, 2)} if is_new else {}
-        if is_new:
-            options = options.replace(window=window, past_training_context=True)
         model = limiter.limited(variant, **fields)
     if had_limit or variant.memory_settings():
         described["memory"] = describe_memory(model)
-    return Scorer(model, limiter.tokenizer, options, extras, variant.temperature, described)
+    return Scorer(model, limiter.tokenizer, options, extras, variant.temperature, described, window)
 
 
 def _loading_options(variant: Variant, options: ScoringOptions) -> ScoringOptions:
@@ -74,7 +72,7 @@ def _shared_window(variants: Sequence[Variant], options: ScoringOptions) -> int 
         own = options.replace(window=variant.window or options.window)
         window = window_size(config, own)
         if not variant.memory_settings():  # Whether another memory is noisy is known only once it is made.
-            require_trained_noise(config, own)
+            require_trained_noise(config, window, own)
         if variant.window is None:
             windows.append(window)
     return min(windows, default=None)

@@ -77,24 +77,28 @@ class Tally:
 
     def add(self, states: Tensor, groups: np.ndarray, rows: np.ndarray) -> None:
         """Some samples of some rows: their states, [samples, rows, width], and the group of each sample."""
-        samples = len(groups)
-        made = np.flatnonzero(np.isin(self.rows, rows))
-        places = np.arange(samples)[:, None] * len(rows) + np.searchsorted(rows, self.rows[made])
-        slots = groups[:, None] % self.streams * self.row_count + rows
-        masses = self._masses(states.flatten(0, 1), places.ravel(), np.tile(self.targets[made], samples), slots.ravel())
+        served = np.flatnonzero(np.isin(self.rows, rows))  # the predictions that these rows make
+        # Where each sample of each of those stands, once the states are flat.
+        places = np.arange(len(groups))[:, None] * len(rows) + np.searchsorted(rows, self.rows[served])
+        targets = np.tile(self.targets[served], len(groups))
+        slots = groups[:, None] % self.streams * self.row_count + rows  # of `_Distributions`
+        masses = self._masses(states.flatten(0, 1), places.ravel(), targets, slots.ravel())
         for sums, mass in zip(self.sums, masses, strict=True):
-            np.add.at(sums, (groups[:, None], made), mass.reshape(places.shape))
+            np.add.at(sums, (groups[:, None], served), mass.reshape(places.shape))
         np.add.at(self.counts, (groups[:, None], rows), 1)
 
-    def relative_variance(self) -> np.ndarray:
+    def relative_variance(self, last_has_no_target: bool) -> np.ndarray:
         """[streams, rows]: how far a stream's groups differ in the masses that a word's surprisal is made of."""
-        masses = Masses(*self.sums)
         variance = np.zeros((self.streams, self.row_count))
-        for stream in range(self.streams if self.streams > 1 else 0):
-            for mass in (masses.target, masses.boundary):
-                groups = mass[stream :: self.streams]
-                relative = groups / groups.mean(0).clip(np.finfo(float).tiny)
-                variance[stream, self.rows] += relative.var(0, ddof=1)
+        if self.streams == 1:
+            return variance
+        masses = Masses(*self.sums)
+        by_stream = np.reshape([masses.target, masses.boundary], (2, -1, self.streams, len(self.rows)))
+        relative = by_stream / by_stream.mean(1, keepdims=True).clip(np.finfo(float).tiny)
+        of_target, of_boundary = relative.var(1, ddof=1)
+        if last_has_no_target:
+            of_target[:, -1] = 0
+        variance[:, self.rows] = of_target + of_boundary
         return variance
 
     def predictions(self) -> Predictions:

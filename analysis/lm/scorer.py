@@ -42,6 +42,7 @@ class Scorer:
     Args:
         temperature: what the logits are divided by, in place of any that the model has itself.
         described: what `method` says of the model.
+        window: its size, if that was settled before the model got another memory.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Scorer:
         extras: Extras | None = None,
         temperature: float | None = None,
         described: dict[str, Any] | None = None,
+        window: int | None = None,
     ) -> None:
         require_causal(model)
         config = model.config
@@ -64,8 +66,8 @@ class Scorer:
         self.tokenizer = tokenizer
         self.options = options
 
-        window = window_size(config, options)
-        require_trained_noise(config, options)
+        window = window or window_size(config, options)
+        require_trained_noise(config, window, options)
         stride = options.stride or max(1, window // 2)
         if stride > window + 1:  # A window may have lost one position, which the model never learned.
             raise InputError(f"The stride ({stride}) must fit the window ({window}).")
@@ -90,6 +92,8 @@ class Scorer:
             (probe,) = self._align([PROBE], None)
             self.noise = find_noise(self.model, torch.from_numpy(probe.ids[:window]))
         self.sampling = Sampling.of(options) if self.noise.present else Sampling(samples=1)
+        # Only our own noise can be paired. A hook might add other noise, to what the samples would share.
+        self._pairs_noise = is_known_architecture and self.sampling.is_paired
         may_round = (
             is_known_architecture
             and self.noise.present
@@ -218,15 +222,15 @@ class Scorer:
         if self._shares_prefixes:
             with once_per_prefix(self.model, [window.ids.tolist() for window in windows]) as first_places:
                 states = self._parted.states(ids, keep=0)
-            places = first_places[predicts]
+            needed, rows = np.unique(first_places[predicts], return_inverse=True)
+            states = states.flatten(0, 1)[needed]
         else:
             skipped = int(predicts.any(0).argmax())
-            states = self._parted.states(ids, keep=ids.shape[1] - skipped)
-            places = np.flatnonzero(predicts[:, skipped:])
-        needed, rows = np.unique(places, return_inverse=True)
+            states = self._parted.states(ids, keep=ids.shape[1] - skipped).flatten(0, 1)
+            rows = np.flatnonzero(predicts[:, skipped:])
         targets = np.concatenate([window.targets for window in windows])
-        tally = Tally(self._reducer, self._logits, len(needed), rows, targets, group_sizes=np.ones(1, int))
-        tally.add(states.flatten(0, 1)[None, needed], groups=np.zeros(1, int), rows=np.arange(len(needed)))
+        tally = Tally(self._reducer, self._logits, len(states), rows, targets, group_sizes=np.ones(1, int))
+        tally.add(states[None], groups=np.zeros(1, int), rows=np.arange(len(states)))
         return tally.predictions()
 
     def _score_sampled(self, texts: list[list[Job]]) -> Iterator[Window]:
@@ -241,6 +245,7 @@ class Scorer:
                 yield window
 
     def _predict_sampled(self, windows: list[Window], first_round: np.ndarray) -> list[Predictions]:
+        """The tallies have a row for each position, but for the first ones, which are only context."""
         key = sorted(window.ids.tolist() for window in windows)
         length = max(map(len, key))
         skipped = min(len(window.ids) - len(window.targets) for window in windows)
@@ -258,7 +263,8 @@ class Scorer:
                     self._add_samples(tally, ids[: skipped + rows[-1] + 1], groups, rows)
 
         sample(first_round, np.arange(length - skipped))
-        rounds = self.sampling.rounds(np.max([tally.relative_variance() for tally in tallies], 0))
+        variances = [tally.relative_variance(window.closes) for window, tally in zip(windows, tallies, strict=True)]
+        rounds = self.sampling.rounds(np.max(variances, 0))
         for stream, needed in enumerate(rounds):
             for done in range(1, needed.max()):
                 sample(first_round[first_round % streams == stream], np.flatnonzero(needed > done), stream, done)
@@ -267,11 +273,10 @@ class Scorer:
     def _add_samples(self, tally: Tally, ids: Tensor, groups: np.ndarray, rows: np.ndarray) -> None:
         """A sample for each entry of `groups`, of some of the tally's rows. The last of those ends `ids`."""
         at_once = self.samples_at_once(len(ids))
-        is_paired = self.sampling.is_paired and getattr(self.model, "takes_samples", False)
         keep = int(rows[-1] - rows[0]) + 1
         for start in range(0, len(groups), at_once):
             part = groups[start : start + at_once]
-            if is_paired:
+            if self._pairs_noise:
                 states = self._parted.states(ids[None], keep, samples=len(part))
             else:
                 states = self._parted.states(ids.expand(len(part), -1), keep)

@@ -26,6 +26,7 @@ class Window(NamedTuple):
     ids: np.ndarray  # the tokens that the model reads at once
     targets: np.ndarray  # the token that follows each of the last `len(targets)` of them
     predictions: slice  # where those stand among the text's
+    closes: bool  # whether the last target is `NOTHING`
 
 
 class Plan(NamedTuple):
@@ -88,5 +89,6 @@ class Sliding(NamedTuple):
                 ids=ids[reach - self.window : end],
                 targets=ids[position + 1 : end + 1],
                 predictions=slice(position + shift, end + shift),
+                closes=end == readable,
             )
             position = end

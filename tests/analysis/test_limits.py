@@ -63,7 +63,7 @@ def test_a_classifier_reads_only_the_start_of_a_long_text(classifier_folder):
 
 def test_fewer_groups_of_samples_give_the_same_surprisal_and_a_like_error(lm_folder, monkeypatch):
     many = surprisal(lm_folder, [prose(600)])
-    monkeypatch.setattr("cogformers.analysis.lm.scores.GROUP_TOKENS", 1)
+    monkeypatch.setattr("cogformers.analysis.lm.sampling.GROUP_TOKENS", 1)
     few = surprisal(lm_folder, [prose(600)])
     assert_allclose(few.surprisal, many.surprisal)
     assert np.median(few.surprisal_se / many.surprisal_se) == pytest.approx(1, abs=0.15)

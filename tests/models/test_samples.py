@@ -5,6 +5,8 @@ import torch
 from support import tiny_lm, tiny_wrapped
 from torch.testing import assert_close
 
+from cogformers.noisy_attention import reference_attention
+
 IDS = torch.randint(1, 50, (1, 12), generator=torch.Generator().manual_seed(0))
 NOISY = {"initial_decay": 1.1, "precision_floor": 0.3}
 
@@ -32,3 +34,15 @@ def test_samples_need_one_text_and_noise():
     for model, ids in ((tiny_lm(), IDS.repeat(2, 1)), (tiny_lm(memory_noise=False), IDS)):
         with pytest.raises(ValueError, match="`samples` needs"):
             model(ids, samples=2, use_cache=False)
+
+
+def test_the_layout_has_a_row_for_each_sample_as_the_kernel_needs(monkeypatch):
+    rows = []
+
+    def attention(q, k, v, noise, tables, scale, layout):
+        rows.append((len(q), len(layout.groups)))
+        return reference_attention(q, k, v, noise, tables, scale, layout)
+
+    monkeypatch.setattr("cogformers.noisy_attention.noisy_attention", attention)
+    tiny_lm()(IDS, attention_mask=(torch.arange(12) > 2)[None], samples=4, use_cache=False)
+    assert rows == [(1, 1), (4, 4)]

@@ -18,6 +18,8 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    BertConfig,
+    BertLMHeadModel,
     GPT2LMHeadModel,
     PreTrainedTokenizerFast,
     pipeline,
@@ -251,10 +253,22 @@ def test_a_saved_adapter_is_scored_with_its_base(folder, tokenizer, times, tmp_p
     assert reading_times([tmp_path / "lora", folder], times).results.window.tolist() == [64, 64]
 
 
-@pytest.mark.parametrize("options", [{}, {"window": 8}, {"window": 8, "stride": 8}, {"convention": "paper"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 8}, {"window": 8, "stride": 8}, {"convention": "paper"}, {"past_training_context": True}]
+)
 @pytest.mark.parametrize("memory", [{}, {"memory": "alibi"}, {"decay": 0.5}])
 def test_no_prediction_comes_from_the_position_that_training_never_scores(tokenizer, options, memory):
     model = tiny_lm(vocab_size=400, training_context=8)
     model.transformer.wpe.weight.data[7] = torch.nan
     table = surprisal(Variant.with_settings(model, memory), [prose(100)], tokenizer, samples=2, **options)
     assert table.surprisal[1:].notna().all() and set(table.surprisal_window) == {7}
+
+
+@torch.no_grad()
+def test_a_head_with_a_bias_stays_on_its_model(tokenizer):
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    model = BertLMHeadModel(BertConfig(vocab_size=400, is_decoder=True, **shape)).eval()
+    model.get_output_embeddings().bias.normal_()
+    table = surprisal(model, ["The value is returned."], tokenizer, level="token", unit="nats")
+    ids = torch.tensor([0, *table.token_id])
+    assert_allclose(table.surprisal, -model(ids[None]).logits[0].log_softmax(-1)[range(len(table)), ids[1:]], atol=1e-4)

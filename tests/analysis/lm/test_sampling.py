@@ -116,3 +116,12 @@ def test_the_likeliest_words_have_the_probabilities_that_surprisal_uses(loud):
     is_listed = of_targets > probabilities.min(1)
     assert is_listed.sum() > 3
     assert_allclose(abs(probabilities / of_targets[:, None] - 1).min(1)[is_listed], 0, atol=1e-4)
+
+
+@pytest.mark.parametrize("memory_noise", [False, True])
+def test_each_sample_gets_its_own_draw_of_a_hooks_noise(lm_folder, memory_noise):
+    model = AutoModelForCausalLM.from_pretrained(lm_folder, memory_noise=memory_noise, base_precision=1e9)
+    model.transformer.wte.register_forward_hook(lambda module, inputs, x: x + 0.05 * torch.randn_like(x))
+    tables = [nats((model, AutoTokenizer.from_pretrained(lm_folder)), TEXTS[:1], seed=seed) for seed in range(10)]
+    spread = np.var([table.surprisal for table in tables], 0, ddof=1).mean()
+    assert np.mean([table.surprisal_se**2 for table in tables]) == pytest.approx(spread, rel=0.6)
