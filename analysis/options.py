@@ -33,7 +33,7 @@ class ScoringOptions(LoadingOptions, kw_only=True, frozen=True):
     ] = "ours"
     samples: Annotated[
         Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] | None,
-        doc("Noise samples to average over. An even number is best. By default 20 to 100, as each token needs."),
+        doc("Noise samples to average over. An even number is best. By default 20 to 100, as a text needs."),
     ] = None
     seed: Annotated[Seed, doc("Seed of the noise, and of any folds.")] = 0
     window: Annotated[Count | None, doc("Tokens seen at once. By default, the most that all models learned.")] = None

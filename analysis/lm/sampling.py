@@ -3,9 +3,10 @@
 Samples come in pairs with opposite noise. Each is a true sample, and a pair's first-order errors cancel. Pairs are
 pooled in groups, whose spread gives the standard error.
 
-By default a first round puts a pair in each of ten groups, and predictions that are not yet exact enough get more
-rounds. Stopping by one's own samples would be biased, since an estimate that has missed a rare event looks exact. So
-the groups form two streams, each stream's rounds are set by the first round of the other, and all groups count equally.
+By default a first round puts a pair in each of ten groups, and a window that is not yet exact enough gets more
+rounds, of its uncertain predictions. Stopping by one's own samples would be biased, since an estimate that has missed a
+rare event looks exact. So the groups form two streams, each stream's rounds are set by the first round of the other,
+and all groups count equally.
 """
 
 from typing import NamedTuple
@@ -52,6 +53,8 @@ class Sampling(NamedTuple):
         if self.target_error is None:
             return np.ones_like(relative_variance, int)
         squared_error = relative_variance / FEWEST_GROUPS / np.log(2) ** 2  # of the first round, in bits
+        # A round costs nearly as much for one row as for all, so none goes on once the whole window is exact enough.
+        squared_error = np.minimum(squared_error, squared_error.mean(1, keepdims=True))
         needed = np.ceil(squared_error / self.target_error**2)
         other_streams_need = needed[::-1]
         return other_streams_need.clip(1, self.samples // (2 * FEWEST_GROUPS)).astype(int)
