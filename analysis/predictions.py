@@ -15,11 +15,10 @@ from ..classification.running import (
     forward_batches,
     has_budgets,
     is_multi_label,
-    position_limit,
 )
 from ..common.allocator import each_reusing_memory, reusing_memory
 from ..common.inference import for_inference
-from ..common.loading import Model, Name, Tokenizer, model_and_tokenizer, plain_backend
+from ..common.loading import Model, Name, Tokenizer, model_and_tokenizer, plain_backend, position_limit
 from ..common.messages import log, progress
 from ..common.options import takes_keywords
 from ..errors import InputError, option

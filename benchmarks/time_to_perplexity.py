@@ -13,8 +13,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-from harness import DATA
+from harness import DATA, machine
 
 NOVELS = DATA / "text" / "novels"
 EPOCHS = (0.4, 0.5, 0.7, 1.0)
@@ -36,7 +35,7 @@ def train(*options: str) -> Outcome:
 
 
 def main() -> None:
-    print(f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    print(machine(), end="\n\n")
     print("| Run | Perplexity | Seconds | Share of the peer's time |\n|---|---|---|---|")
     peer = train("--no-noise", "--recipe", "paper")
     print(f"| no noise, the paper's recipe, 1 epoch | {peer.perplexity:.1f} | {peer.seconds:.0f} | 1 |", flush=True)

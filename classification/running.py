@@ -1,6 +1,5 @@
 """Running a classifier over tokenised examples: its probabilities, and what its layers did."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..common.inference import batches_by_length
-from ..common.loading import Config, Model
+from ..common.loading import Config, Model, position_limit
 from .examples import Example, pad
 
 CPU_PADDING = 200  # tokens in a batch. More of it costs more than another batch does.
@@ -23,10 +22,6 @@ def is_multi_label(config: Config) -> bool:
 def has_budgets(model: Model) -> bool:
     """Whether it has a gate, and so can return budgets and diagnostics."""
     return hasattr(model, "calibrate")
-
-
-def position_limit(config: Config) -> int:
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
 
 
 def probabilities(logits: Tensor | np.ndarray, config: Config) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Register the models with the Auto classes, and load any model or tokenizer by name, safely."""
 
 import hashlib
+import sys
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any, TypeAlias
@@ -155,6 +156,10 @@ def plain_backend(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
 def end_token(tokenizer: Tokenizer) -> int | None:
     """The token that ends a text."""
     return tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+
+
+def position_limit(config: Config) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
 
 
 def check_vocabulary(tokenizer_size: int, model_size: int) -> None:

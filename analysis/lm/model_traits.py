@@ -1,6 +1,5 @@
 """What scoring must find out about any causal model: its window, its start token, and whether it is noisy."""
 
-import sys
 from typing import NamedTuple
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from ...common.hardware import own_random_numbers
-from ...common.loading import END_OF_TEXT, Config, Model, Tokenizer, end_token
+from ...common.loading import END_OF_TEXT, Config, Model, Tokenizer, end_token, position_limit
 from ...configuration import LONGEST_DEFAULT_CONTEXT, WMGPT2Config
 from ...errors import InputError, option
 from ...memory import abilities
@@ -24,7 +23,7 @@ def require_causal(model: Model) -> None:
 
 def window_size(config: Config, options: ScoringOptions) -> int:
     """The tokens that a model reads at once. A window that it cannot read is an error."""
-    limit = _positions(config)
+    limit = position_limit(config)
     window = options.window
     if window is None:
         window = getattr(config, "training_context", None) or min(limit, LONGEST_DEFAULT_CONTEXT)
@@ -46,12 +45,8 @@ def require_trained_noise(config: Config, window: int, options: ScoringOptions) 
         )
 
 
-def _positions(config: Config) -> int:
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-
-
 def _trained_positions(config: Config) -> int:
-    return getattr(config, "training_context", None) or _positions(config)
+    return getattr(config, "training_context", None) or position_limit(config)
 
 
 def start_token(config: Config, tokenizer: Tokenizer, options: ScoringOptions, vocab_size: int) -> int | None:

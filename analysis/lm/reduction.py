@@ -89,15 +89,13 @@ class Tally:
 
     def relative_variance(self, last_has_no_target: bool) -> np.ndarray:
         """[streams, rows]: how far a stream's groups differ in the masses that a word's surprisal is made of."""
-        variance = np.zeros((self.streams, self.row_count))
-        if self.streams == 1:
-            return variance
         masses = Masses(*self.sums)
         by_stream = np.reshape([masses.target, masses.boundary], (2, -1, self.streams, len(self.rows)))
         relative = by_stream / by_stream.mean(1, keepdims=True).clip(np.finfo(float).tiny)
         of_target, of_boundary = relative.var(1, ddof=1)
         if last_has_no_target:
             of_target[:, -1] = 0
+        variance = np.zeros((self.streams, self.row_count))
         variance[:, self.rows] = of_target + of_boundary
         return variance
 
@@ -174,7 +172,7 @@ class _Distributions:
 
 def _mean_of_streams(sums: Tensor, counts: np.ndarray) -> Tensor:
     """In place, since these are as large as logits."""
-    divisors = torch.from_numpy(len(counts) * counts.clip(min=1)).to(sums)
+    divisors = torch.from_numpy(len(counts) * counts).to(sums)
     first, *others = sums.unflatten(0, counts.shape).div_(divisors[..., None])
     for other in others:
         first += other

@@ -50,8 +50,7 @@ class Sampling(NamedTuple):
 
     def rounds(self, relative_variance: np.ndarray) -> np.ndarray:
         """How many rounds each stream takes in all, [streams, rows], from the variance of each stream's first pairs."""
-        if self.target_error is None:
-            return np.ones_like(relative_variance, int)
+        assert self.target_error is not None
         squared_error = relative_variance / FEWEST_GROUPS / np.log(2) ** 2  # of the first round, in bits
         # A round costs nearly as much for one row as for all, so none goes on once the whole window is exact enough.
         squared_error = np.minimum(squared_error, squared_error.mean(1, keepdims=True))

@@ -263,11 +263,11 @@ class Scorer:
                     self._add_samples(tally, ids[: skipped + rows[-1] + 1], groups, rows)
 
         sample(first_round, np.arange(length - skipped))
-        variances = [tally.relative_variance(window.closes) for window, tally in zip(windows, tallies, strict=True)]
-        rounds = self.sampling.rounds(np.max(variances, 0))
-        for stream, needed in enumerate(rounds):
-            for done in range(1, needed.max()):
-                sample(first_round[first_round % streams == stream], np.flatnonzero(needed > done), stream, done)
+        if self.sampling.target_error is not None:
+            variances = [tally.relative_variance(window.closes) for window, tally in zip(windows, tallies, strict=True)]
+            for stream, needed in enumerate(self.sampling.rounds(np.max(variances, 0))):
+                for done in range(1, needed.max()):
+                    sample(first_round[first_round % streams == stream], np.flatnonzero(needed > done), stream, done)
         return [tally.predictions() for tally in tallies]
 
     def _add_samples(self, tally: Tally, ids: Tensor, groups: np.ndarray, rows: np.ndarray) -> None:
